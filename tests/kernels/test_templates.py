@@ -136,18 +136,31 @@ def test_direct_convolution(target, seed):
     assert "conv" in kernels
 
 
+@pytest.mark.parametrize("late", [False, True])
 @both_targets
 @seeded
 @seeds
-def test_winograd_convolution(target, seed):
+def test_winograd_convolution(late, target, seed):
     rng = randomness.Random(seed)
     window = any_window(rng, taps=(3, 3, 3, 5, 7), strides=(1, 1, 1, 2), dilations=(1,))
     channels = rng.choice([8, 19, 32, 45, 130, 3 if window.strides == (2, 2) else 9])
+    channels = rng.choice([16, 48, 64]) if late else channels
     sizes = rng.choice([1, 1, 2]), channels, rng.choice([5, 16, 35, 70, 150])
-    kernels = check_convolution(
-        rng, target, window, *sizes, operator.itemgetter("patch_rows"), rng.random() < 0.3
-    )
+
+    def wanted(knobs):
+        return knobs["patch_rows"] and bool(knobs["chunk"]) == late
+
+    kernels = check_convolution(rng, target, window, *sizes, wanted, rng.random() < 0.3)
     assert "winograd" in kernels
+    assert ("late" in kernels) == late
+
+
+def test_heavy_weights_that_few_patches_share_are_not_enlarged():
+    window, weights = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), random(1024, 512, 3, 3)
+    x = random(1, 512, 13, 13)
+    model = load_graph(lambda g, x: convolve(g, x, Tensor.constant(weights), None, window), x.shape)
+    assert sum(piece.size for piece in model.variant.weights.pieces) < 1.5 * weights.nbytes
+    assert_close(model(x), convolved(x, weights, window))
 
 
 @all_targets
@@ -191,15 +204,17 @@ def test_pooling(target, seed):
     assert_close(load_graph(build, declared, target=runnable(target))(x), expected, 1e-6)
 
 
+@pytest.mark.parametrize("chunk", [0, 32])
 @pytest.mark.parametrize("patch", [(2, 2), (3, 5), (4, 4), (6, 6)])
-def test_winograd_is_accurate_at_any_scale_and_keeps_samples_apart(patch):
+def test_winograd_is_accurate_at_any_scale_and_keeps_samples_apart(patch, chunk):
     window, scales = (
         Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)),
         np.float32(np.logspace(-3, 3, 128))[:, None, None],
     )
     x, weights = np.abs(random(2, 128, 19, 19)) * scales, random(32, 128, 3, 3) / scales
     choose = any_knobs(
-        randomness.Random(0), lambda knobs: (knobs["patch_rows"], knobs["patch_columns"]) == patch
+        randomness.Random(0),
+        lambda knobs: (knobs["patch_rows"], knobs["patch_columns"], knobs["chunk"]) == (*patch, chunk),
     )
     model = load_graph(
         lambda g, x: convolve(g, x, Tensor.constant(weights), None, window), x.shape, choose=choose

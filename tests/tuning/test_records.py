@@ -54,3 +54,14 @@ def test_knobs_that_a_template_does_not_allow_are_passed_over(tmp_path):
     log.append(tmp_path, "any", [winner(workload, rows=10**9) for workload in workloads])
     layers = tvmrun.load(tvmrun.compile(model, logs=tmp_path, threads=1)).variant.layers
     assert not any(layer.tuned for layer in layers)
+
+
+def test_a_record_that_lacks_a_knob_gives_it_the_first_value(tmp_path):
+    model = save_classifier(tmp_path / "model.onnx")
+    layers = tvmrun.load(tvmrun.compile(model)).variant.layers
+    workloads = [layer.workload for layer in layers if layer.workload.startswith("conv")]
+    log.append(tmp_path, "any", [winner(workload, rows=4) for workload in workloads])
+    layers = tvmrun.load(tvmrun.compile(model, logs=tmp_path, threads=1)).variant.layers
+    tuned = [layer.kernel for layer in layers if layer.tuned]
+    assert len(tuned) == len(workloads) > 0
+    assert all(kernel.startswith("conv") for kernel in tuned)

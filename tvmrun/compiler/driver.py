@@ -33,7 +33,7 @@ type Sample = StrPath | Feed | Callable[[Sequence[TensorSpec]], Feed]
 
 
 def from_records(book: Book) -> Choose:
-    return lambda space: next(filter(space.allows, book.best(space.workload)), None)
+    return lambda space: next(filter(space.allows, map(space.completed, book.best(space.workload))), None)
 
 
 def _defaults(space: object) -> None:

@@ -1,7 +1,6 @@
 """Convolution: its knobs choose between a direct product and Winograd's algorithm."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmrun.kernels import methods, team_tiling, tiling, tir, winograd
+from tvmrun.kernels import methods, team_tiling, tiling, tir, winograd, winograd_tiling
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, all_within
 from tvmrun.kernels.gemm import Operand, Product
 from tvmrun.kernels.kernel import Kernel, Op
@@ -24,7 +23,9 @@ from tvmrun.kernels.team_product import Margins, TeamProduct
 from tvmrun.kernels.window import Window
 
 FEW_CHANNELS = 8  # below this the input is read in whatever order it comes
+METHOD_KNOBS = ("patch_rows", "patch_columns", "chunk")
 LIKELY_PATCHES = 7
+LIKELY_IF_LATE = 3
 LIKELY_SIDE = 448  # of an input image whose size is left open
 
 
@@ -87,32 +88,16 @@ class Convolution(Op):
             arithmetics=arithmetics,
             row_multiple=4 if self.pooled else 1,
         )
-        patches = winograd.patch_sizes(window, self.pooled) if winograd.applies(window, weights) else []
-        problems: dict[tuple[int, int], tiling.Problem] = {(0, 0): direct}
-        problems |= {
-            patch: winograd.Problem.of(direct, window, channels, batch, sides, patch) for patch in patches
-        }
-
-        def problem_of(knobs: Knobs) -> Any:
-            return problems.get((knobs["patch_rows"], knobs["patch_columns"]))
-
-        def is_legal(knobs: Knobs) -> bool:
-            return bool((problem := problem_of(knobs)) and problem.is_legal(knobs))
-
-        def cost(knobs: Knobs) -> float:
-            return float(problem_of(knobs).cost(knobs))
-
-        squarish = [patch for patch in patches if abs(patch[1] - patch[0] - 1) <= 1 or min(sides) == 1]
-        squarish = [patch for patch in squarish if problems[patch].tiles()]
-        likely = sorted(squarish, key=lambda patch: problems[patch].least_cost())[:LIKELY_PATCHES]
-        candidates = (
-            {**tiling.default_knobs(problems[patch]), "patch_rows": patch[0], "patch_columns": patch[1]}
-            for patch in [(0, 0), *likely]
-        )
-        sizes = sorted(set(itertools.chain(*problems)))
-        choices = tiling.CHOICES | {"patch_rows": tuple(sizes), "patch_columns": tuple(sizes)}
-        workload += methods.describe(arithmetics)
-        return Space(workload, choices, min(candidates, key=cost), is_legal, cost)
+        problems: dict[tuple[int, ...], tiling.Problem] = {(0, 0, 0): direct}
+        if winograd_tiling.applies(window, weights):
+            problems |= {
+                (*patch, chunk): winograd_tiling.Problem.of(
+                    direct, window, channels, batch, sides, patch, chunk
+                )
+                for patch in winograd_tiling.patch_sizes(window, self.pooled)
+                for chunk in winograd_tiling.CHUNKS
+            }
+        return _space(workload + methods.describe(arithmetics), problems, is_flat=min(sides) == 1)
 
     def build(self, kernel: Kernel) -> None:
         if kernel.knobs.get("patch_rows"):
@@ -169,6 +154,31 @@ class Convolution(Op):
             return all_within(pixel, image.shape[2:])
 
         return Margins(image.offset([0, 0, *(-begin for begin in window.begins)]), inside, self.padding)
+
+
+def _space(workload: str, problems: Mapping[tuple[int, ...], tiling.Problem], is_flat: bool) -> Space:
+    """`problems` are by their values of METHOD_KNOBS; the first is the direct product."""
+
+    def problem_of(knobs: Knobs) -> Any:
+        return problems.get(tuple(knobs[name] for name in METHOD_KNOBS))
+
+    def is_legal(knobs: Knobs) -> bool:
+        return bool((problem := problem_of(knobs)) and problem.is_legal(knobs))
+
+    def cost(knobs: Knobs) -> float:
+        return float(problem_of(knobs).cost(knobs))
+
+    direct, *others = problems
+    squarish = [key for key in others if (abs(key[1] - key[0] - 1) <= 1 or is_flat) and problems[key].tiles()]
+    squarish.sort(key=lambda key: problems[key].least_cost())
+    stored, late = ([key for key in squarish if bool(key[2]) == is_late] for is_late in (False, True))
+    candidates = (
+        {**tiling.default_knobs(problems[key]), **dict(zip(METHOD_KNOBS, key, strict=True))}
+        for key in [direct, *stored[:LIKELY_PATCHES], *late[:LIKELY_IF_LATE]]
+    )
+    values = (tuple(sorted(set(column))) for column in zip(*problems, strict=True))
+    choices = tiling.CHOICES | dict(zip(METHOD_KNOBS, values, strict=True))
+    return Space(workload, choices, min(candidates, key=cost), is_legal, cost)
 
 
 def _by_group(weights: Layout, groups: int) -> Layout:

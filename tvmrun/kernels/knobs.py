@@ -17,6 +17,10 @@ class Space:
     # A rough time in cycles, which picks the default and seeds the learnt cost model.
     cost: Callable[[Knobs], float]
 
+    def completed(self, knobs: Knobs) -> Knobs:
+        """A knob that a record does not name has its first value, so adding one keeps old records valid."""
+        return {**{name: values[0] for name, values in self.choices.items()}, **knobs}
+
     def allows(self, knobs: Knobs) -> bool:
         return (
             knobs.keys() == self.choices.keys()

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering in one dimension: y = A ((G g) * (B d)), from evaluation points."""
+"""Winograd's minimal filtering in one dimension: y = A (s * (G g) * (B d)), from evaluation points."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ POINTS = {
 
 class Algorithm(NamedTuple):
     output: NDArray[np.float64]  # A
-    weights: NDArray[np.float64]  # G
+    evaluation: NDArray[np.float64]  # G
+    scales: NDArray[np.float64]  # s
     input: NDArray[np.float64]  # B
 
 
@@ -43,7 +44,7 @@ def algorithm(outputs: int, taps: int) -> Algorithm:
     rows = [np.append(np.atleast_1d(np.poly(roots))[::-1], 0) for roots in others]
     scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
     transform = np.array([*rows, np.atleast_1d(np.poly(points))[::-1]])
-    return Algorithm(evaluation(outputs).T, evaluation(taps) / np.array([*scales, 1])[:, None], transform)
+    return Algorithm(evaluation(outputs).T, evaluation(taps), 1 / np.array([*scales, 1]), transform)
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
@@ -66,7 +67,7 @@ def transform_input(matrix: NDArray[np.float64], values: Sequence[Expr]) -> list
     results: list[Expr] = []
     while len(results) < len(matrix):
         row, *following = matrix[len(results) :]
-        if following and np.allclose(abs(row), abs(following[0])):
+        if following and np.allclose(abs(row), abs(following[0])) and not np.allclose(row, following[0]):
             shared = np.isclose(row, following[0])
             same, opposite = row * shared, row * ~shared
             scale = opposite[np.flatnonzero(opposite)[-1]]

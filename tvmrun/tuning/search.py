@@ -33,8 +33,8 @@ class Task:
         # Knobs that the rough cost cannot tell apart almost always give the same code.
         self._tried = {space.cost(space.default)}
         for record in history:
-            if space.allows(record.knobs):
-                self.observe(record.knobs, record.ratio)
+            if space.allows(knobs := space.completed(record.knobs)):
+                self.observe(knobs, record.ratio)
 
     def observe(self, knobs: Knobs, ratio: float | None) -> None:
         self._tried.add(self.space.cost(knobs))

@@ -1,0 +1,163 @@
+"""Where Winograd convolution applies, and a rough model of its cost."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tvmrun.kernels import tiling
+from tvmrun.kernels.blocks import LARGEST_SCRATCH
+from tvmrun.kernels.knobs import Knobs
+from tvmrun.kernels.layout import Layout
+from tvmrun.kernels.methods import INT16, PAIRED, PAIRED_INT16, PLAIN
+from tvmrun.kernels.sizes import ceil_divide
+from tvmrun.kernels.toom_cook import POINTS
+from tvmrun.kernels.window import Window
+
+# The depth of a panel whose weights are transformed at a time; 0 if all are when compiling.
+CHUNKS = (0, 16, 32, 64)
+LEAST_DEPTH = 8
+MOST_NARROW_POINTS = 48
+# Each point that is stored is another copy of the weights, so heavy layers trade some speed for memory.
+HEAVY_WEIGHTS = 24 << 20
+MOST_POINTS_IF_HEAVY = 36
+FEWEST_PATCHES_IF_HEAVY = 32  # with fewer, transforming late costs little
+FIRST_CACHE = 36 << 10  # bytes that late weights may fill before they slow
+
+
+def unstrided_taps(window: Window) -> list[int]:
+    return [ceil_divide(taps, stride) for taps, stride in zip(window.taps, window.strides, strict=True)]
+
+
+def applies(window: Window, weights: Layout) -> bool:
+    return (
+        weights.data is not None
+        and weights.dtype == "float32"
+        and window.dilations == (1, 1)
+        and max(unstrided_taps(window)) > 1
+        and weights.shape[1] * math.prod(window.strides) >= LEAST_DEPTH
+    )
+
+
+def patch_sizes(window: Window, pooled: bool) -> list[tuple[int, int]]:
+    """The rows and columns of output that one patch may give."""
+    tall, wide = (
+        [n for n in range(1, 8) if n + taps - 1 in POINTS and (n % 2 == 0 if pooled else taps > 1 or n == 1)]
+        for taps in unstrided_taps(window)
+    )
+    return [patch for patch in itertools.product(tall, wide) if max(patch) > 1]
+
+
+def panels_at_once(depth: int, width: int, chunk: int) -> int:
+    """The panels that a point's rows serve while in cache. With more, the products would outgrow them."""
+    return 1 if chunk else max(depth // width, 1)
+
+
+@dataclass(frozen=True)
+class Problem(tiling.Problem):
+    """Its rows are patches, and its batches the points of each group."""
+
+    points: int = 0
+    taps: int = 0
+    copy_cycles: float = 0
+    chunk: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        direct: tiling.Problem,
+        window: Window,
+        channels: int,
+        batch: int,
+        sides: Sequence[int],
+        patch: Sequence[int],
+        chunk: int,
+    ) -> Self:
+        points = math.prod(n + taps - 1 for n, taps in zip(patch, unstrided_taps(window), strict=True))
+        depth = channels * math.prod(window.strides)
+        patches = batch * math.prod(map(ceil_divide, sides, patch, strict=True))
+        copied = direct.batches * direct.rows * depth * (max(window.strides) > 1)
+        copy_cycles = copied * (0.8 if channels >= direct.lanes else 2)
+        # The transforms magnify rounding errors, more so the more points they have.
+        accurate = (PLAIN, PAIRED, PAIRED_INT16, INT16) if points <= MOST_NARROW_POINTS else (PLAIN, PAIRED)
+        arithmetics = (PLAIN,) if chunk else tuple(n for n in direct.arithmetics if n in accurate)
+        sizes = (direct.batches * points, patches, direct.columns, depth, direct.lanes, 4 * depth)
+        taps = math.prod(unstrided_taps(window))
+        return cls(direct.target, direct.threads, *sizes, arithmetics, 1, points, taps, copy_cycles, chunk)
+
+    def prepares(self, knobs: Knobs) -> bool:
+        return True
+
+    def _sweep(self, knobs: Knobs) -> int:
+        at_once = panels_at_once(self.depth, knobs["vectors"] * self.lanes, self.chunk)
+        return min(at_once, knobs["panels"], self.panels(knobs))
+
+    def _patch_bytes(self, knobs: Knobs) -> int:
+        return 4 * self.points * (self.depth + self._sweep(knobs) * knobs["vectors"] * self.lanes)
+
+    def _block_bytes(self, knobs: Knobs) -> float:
+        return self._patch_bytes(knobs) * self.rows / max(self.blocks(knobs)[0], 1)
+
+    def is_legal(self, knobs: Knobs) -> bool:
+        largest = min(knobs["rows"] * knobs["block"], self.rows + knobs["rows"]) * self._patch_bytes(knobs)
+        return (
+            super().is_legal(knobs)
+            and (largest <= 2 * LARGEST_SCRATCH or knobs["block"] == 1)
+            and (self.depth % self.chunk == 0 if self.chunk else self._may_be_stored(knobs))
+        )
+
+    def _may_be_stored(self, knobs: Knobs) -> bool:
+        better_late = (
+            self.rows < FEWEST_PATCHES_IF_HEAVY
+            and self.depth % CHUNKS[1] == 0
+            and knobs["arithmetic"] in (PLAIN, PAIRED)
+        )
+        return self.weight_bytes(knobs) <= HEAVY_WEIGHTS or (
+            self.points <= MOST_POINTS_IF_HEAVY and not better_late
+        )
+
+    def weight_bytes(self, knobs: Knobs) -> int:
+        return super().weight_bytes(knobs) // self.points * (self.taps if self.chunk else self.points)
+
+    def arithmetic(self, knobs: Knobs) -> float:
+        """With the transform of late weights, if all the patches share it."""
+        if not self.chunk:
+            return super().arithmetic(knobs)
+        tiles = self.batches * self.row_tiles(knobs) * self.panels(knobs)
+        restarts = tiles * (self.depth // self.chunk) * (self.height(knobs) * knobs["vectors"] + 10)
+        return super().arithmetic(knobs) + restarts + self._late_cycles(knobs)
+
+    def _late_cycles(self, knobs: Knobs) -> float:
+        stores = self.batches * self.depth * math.ceil(self.columns / self.lanes)
+        staged = 4 * self.chunk * knobs["vectors"] * self.lanes * (self.taps + math.sqrt(self.points))
+        return stores * (1.25 if staged <= FIRST_CACHE else 2.5) if self.chunk else 0
+
+    def cost(self, knobs: Knobs) -> float:
+        row_blocks, column_blocks = self.blocks(knobs)
+        room, weights = self.target.l2_bytes * 0.6, self.weight_bytes(knobs)
+        per_vector = 1.6 + self.points / 40
+        transformed, patches = self.batches * self.rows * self.left_bytes, self.batches * self.rows
+        inward = patches * (math.ceil(self.depth / self.lanes) + 2) * per_vector + self.scaling(knobs)
+        transforms = (
+            self.preparing(knobs, inward, transformed) + patches * self.columns / self.lanes * per_vector
+        )
+        # Past the cache, patches and products are written out and read back, the patches once for each sweep.
+        spills = self.panels(knobs) / self._sweep(knobs) + 1 + 2 * self.columns / self.depth
+        reads = spills * min(max(self._block_bytes(knobs) / room - 1, 0), 1)
+        sweeps = self.panels(knobs) / self._sweep(knobs)
+        if weights / sweeps + self._block_bytes(knobs) > room:  # a sweep's weights push the patches out
+            reads = max(reads, sweeps - 1)
+        if self._block_bytes(knobs) > room:
+            transforms *= 1.3
+        again = (row_blocks - 1) / (
+            tiling.OWN_CACHE_RATE if weights + self._block_bytes(knobs) < room else tiling.SHARED_CACHE_RATE
+        )
+        if not knobs["by_columns"]:
+            again += (min(self.threads, row_blocks) - 1) / tiling.MEMORY_RATE
+        traffic = weights * (1 / tiling.MEMORY_RATE + again) + transformed * reads / tiling.SHARED_CACHE_RATE
+        tasks = self.batches // self.points * row_blocks * column_blocks
+        product = self.elapsed(
+            self.arithmetic(knobs) + (row_blocks - 1) * self._late_cycles(knobs), traffic, tasks
+        )
+        return product + self.elapsed(transforms, 0, tasks) + self.copy_cycles / self.threads
