@@ -1,5 +1,6 @@
 """Each kernel over random shapes and knob values, for both instruction sets and a GPU, against NumPy."""
 
+import dataclasses
 import itertools
 import operator
 import os
@@ -153,6 +154,30 @@ def test_winograd_convolution(late, target, seed):
     kernels = check_convolution(rng, target, window, *sizes, wanted, rng.random() < 0.3)
     assert "winograd" in kernels
     assert ("late" in kernels) == late
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"taps": (2, 3, 3, 5), "strides": (1,), "dilations": (1, 2, 3, 7)},
+        {"taps": (3, 8, 9, 11, 19), "strides": (1, 1, 2), "dilations": (1,)},
+        {"taps": (3, 9), "strides": (1,), "dilations": (1, 2), "rank": 1},
+        {"taps": (2, 3, 3), "strides": (1,), "dilations": (1, 1, 2), "rank": 3},
+    ],
+    ids=["dilated", "long", "line", "volume"],
+)
+@both_targets
+@settings(seeded, max_examples=EXAMPLES // 3)
+@seeds
+def test_winograd_takes_other_convolutions_too(shape, target, seed):
+    rng = randomness.Random(seed)
+    window = any_window(rng, **shape)
+    if len(window.taps) == 3:
+        window = dataclasses.replace(window, strides=(rng.choice([1, 2]), 1, 1))
+    sizes = rng.choice([1, 1, 2]), rng.choice([16, 32]), rng.choice([3, 16, 35])
+    pooled = len(window.taps) == 2 and rng.random() < 0.3
+    kernels = check_convolution(rng, target, window, *sizes, operator.itemgetter("patch_rows"), pooled)
+    assert "winograd" in kernels
 
 
 def test_heavy_weights_that_few_patches_share_are_not_enlarged():

@@ -21,6 +21,7 @@ from tvmrun.kernels.sizes import Expr, Size, describe, estimate, is_static, is_z
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import Margins, TeamProduct
 from tvmrun.kernels.window import Window
+from tvmrun.kernels.winograd_form import Form
 
 FEW_CHANNELS = 8  # below this the input is read in whatever order it comes
 METHOD_KNOBS = ("patch_rows", "patch_columns", "chunk")
@@ -89,15 +90,16 @@ class Convolution(Op):
             row_multiple=4 if self.pooled else 1,
         )
         problems: dict[tuple[int, ...], tiling.Problem] = {(0, 0, 0): direct}
-        if winograd_tiling.applies(window, weights):
+        form = Form(window, channels, self.pooled)
+        if weights.data is not None and weights.dtype == "float32" and form.applies(target.lanes):
             problems |= {
-                (*patch, chunk): winograd_tiling.Problem.of(
-                    direct, window, channels, batch, sides, patch, chunk
-                )
-                for patch in winograd_tiling.patch_sizes(window, self.pooled)
+                (*patch, chunk): winograd_tiling.Problem.of(direct, form, batch, sides, patch, chunk)
+                for patch in form.patches()
                 for chunk in winograd_tiling.CHUNKS
             }
-        return _space(workload + methods.describe(arithmetics), problems, is_flat=min(sides) == 1)
+        return _space(
+            workload + methods.describe(arithmetics), problems, is_flat=min(*sides[-2:], *form.taps) == 1
+        )
 
     def build(self, kernel: Kernel) -> None:
         if kernel.knobs.get("patch_rows"):

@@ -1,6 +1,5 @@
 """Winograd convolution: transform patches of the input, multiply point by point, transform back.
 
-A strided convolution is first made an unstrided one, whose channels are the input's phases.
 A task takes a block of patches through all three steps while they are in its cache. Where tasks split the
 filters as well, the input is transformed once, in a stage of its own.
 """
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from tvmrun.kernels import tiling, tir
 from tvmrun.kernels.arithmetic import reader
-from tvmrun.kernels.arrays import Array, Lanes, Memory, for_lanes, store_all
+from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Split, Task, for_panel
 from tvmrun.kernels.gemm import panels_of
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
@@ -27,20 +26,20 @@ from tvmrun.kernels.microkernel import Panel
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, is_static, minimum, product, quotient, unravel
 from tvmrun.kernels.toom_cook import algorithm, transform_input, transform_output
 from tvmrun.kernels.window import Window
-from tvmrun.kernels.winograd_tiling import panels_at_once, unstrided_taps
-from tvmrun.kernels.winograd_weights import LateWeights, by_taps, transformed
+from tvmrun.kernels.winograd_form import Form
+from tvmrun.kernels.winograd_tiling import panels_at_once
+from tvmrun.kernels.winograd_weights import LateWeights, transformed
 
 PATCHES_AHEAD = 2  # how far along its row a transform prefetches
 POINTS_AHEAD = 2
 SKEW = CACHE_LINE // 4  # floats between patches, so that they do not all fall in one cache set
 
 
-def _phases(kernel: Kernel, image: Array, window: Window, groups: int) -> Array:
+def _phases(kernel: Kernel, image: Array, form: Form, groups: int) -> Array:
     """A padded copy, [batch, rows, columns, group, row phase, column phase, channel]."""
-    sides = [
-        n + taps - 1
-        for n, taps in zip(window.positions(image.shape[2:]), unstrided_taps(window), strict=True)
-    ]
+    window = form.window
+    axes = zip(window.positions(image.shape[2:]), form.unstrided, form.dilations, strict=True)
+    sides = [n + (taps - 1) * dilation for n, taps, dilation in axes]
     channels = image.shape[1] // groups
     phases = kernel.workspace([image.shape[0], *sides, groups, *window.strides, channels])
 
@@ -49,10 +48,7 @@ def _phases(kernel: Kernel, image: Array, window: Window, groups: int) -> Array:
             tir.let(n * s + p - b)
             for n, s, p, b in zip(cell, window.strides, phase, window.begins, strict=True)
         ]
-        inside = tir.all_of(
-            *(tir.all_of(at >= 0, at < size) for at, size in zip(pixel, image.shape[2:], strict=True))
-        )
-        return image.load([batch, channel + group * channels, *pixel], inside)
+        return image.load([batch, channel + group * channels, *pixel], all_within(pixel, image.shape[2:]))
 
     if channels >= kernel.target.lanes:
         fill(kernel, phases, lambda at: gather(at[0], at[1:3], at[3], at[4:6], at[6]), [6])
@@ -103,16 +99,17 @@ class _Convolution:
         self.lanes = kernel.target.lanes
         self.width = kernel.knobs["vectors"] * self.lanes
         self.patch = kernel.knobs["patch_rows"], kernel.knobs["patch_columns"]
-        self.algorithms = list(map(algorithm, self.patch, unstrided_taps(window), strict=True))
+        self.form = form = Form(window, weights.shape[1], pooled)
+        self.algorithms = list(map(algorithm, self.patch, form.taps, strict=True))
         self.spans = [len(each.input) for each in self.algorithms]
         self.points = math.prod(self.spans)
-        self.filters, self.depth = weights.shape[0] // groups, weights.shape[1] * math.prod(window.strides)
+        self.filters, self.depth = weights.shape[0] // groups, form.depth
         self.arithmetic = ARITHMETICS[kernel.knobs["arithmetic"]]
         self.line = self.arithmetic.row_words(self.depth, self.lanes)
         self.pitch = self.points * self.line + SKEW
         sides = [side * self.shrink for side in self.output.shape[2:]]
-        self.grid = [self.output.shape[0], *map(ceil_divide, sides, self.patch, strict=True)]
-        taps = by_taps(weights.layout.data, window, groups)
+        self.grid = form.grid(self.output.shape[0], sides, self.patch)
+        taps = form.by_taps(weights.layout.data, groups)
         self.late = self.factors = None
         # A transformed patch is [chunk, point, element].
         self.chunk = kernel.knobs["chunk"] or self.line
@@ -130,37 +127,43 @@ class _Convolution:
         self.product_line += SKEW * (self.product_line % 256 == 0)
         self.product_pitch = self.points * self.product_line + SKEW
         self.zeros = kernel.constant(np.zeros(self.line, np.float32))
-        # The input as [batch, rows, columns], with each pixel's depth dense.
-        if window.strides == (1, 1) and self.image.layout.is_unit_stride(1):
-            axes, self.begins = (0, 2, 3), window.begins
+        # The input as [batch, *space], with each pixel's run dense.
+        if form.strides == (1, 1) and self.image.layout.is_unit_stride(1):
+            axes, self.begins = (0, *range(2, self.image.layout.rank)), window.begins
         else:
-            self.image, axes, self.begins = _phases(kernel, self.image, window, groups), (0, 1, 2), (0, 0)
-        self.sizes = [self.image.shape[axis] for axis in axes]
+            self.image, axes, self.begins = _phases(kernel, self.image, form, groups), (0, 1, 2), (0, 0)
+        self.sizes = tuple(self.image.shape[axis] for axis in axes)
         self.strides = [self.image.layout.strides[axis] for axis in axes]
         kernel.flops = 2 * product([self.output.shape[0], *sides, *weights.shape])
         name = f"winograd{self.patch[0]}x{self.patch[1]}" + " late" * bool(self.late)
         kernel.name = tiling.kernel_name(name, kernel.knobs) + "+maxpool" * pooled
 
-    def transform_patch(self, group: Size, patch: Size, destination: Memory) -> None:
-        batch, *cell = map(tir.let, unravel(patch, self.grid))
-        top, left = (
-            tir.let(at * n - begin) for at, n, begin in zip(cell, self.patch, self.begins, strict=True)
-        )
-        start = tir.let(batch * self.strides[0] + group * self.depth)
+    def _pixels(self, group: Size, patch: Size, segment: Sequence[Size]) -> tir.Locals:
+        """The address of each pixel that one segment of a patch reads, or else of zeros."""
+        form, (batch, *cell) = self.form, map(tir.let, unravel(patch, self.grid))
+        steps = zip(cell[:-2], form.window.strides, strict=False)
+        corner = [*(at * stride for at, stride in steps), *form.corner(cell[-2:], self.patch)]
+        taps = [*[1] * (len(cell) - 2), *form.taps]
+        axes = zip(corner, segment, taps, form.window.dilations, self.begins, strict=True)
+        *front, top, left = (tir.let(at + piece * (n * step) - begin) for at, piece, n, step, begin in axes)
+        start = tir.let(batch * self.strides[0] + group * form.run)
         pixels = tir.Locals(self.points, "int64")
         with tir.grid(*self.spans) as (row, column):
-            y, x = top + row, left + column
-            inside = tir.all_of(y >= 0, y < self.sizes[1], x >= 0, x < self.sizes[2])
-            address = self.image.memory.address_of(start + y * self.strides[1] + x * self.strides[2])
+            pixel = [*front, top + row * form.dilations[0], left + column * form.dilations[1]]
+            offset = sum((at * stride for at, stride in zip(pixel, self.strides[1:], strict=True)), start)
             pixels[row * self.spans[1] + column] = tir.select(
-                inside, address, self.zeros.memory.address_of(0)
+                all_within(pixel, self.sizes[1:]),
+                self.image.memory.address_of(offset),
+                self.zeros.memory.address_of(0),
             )
+        return pixels
 
+    def _transform_segment(self, pixels: tir.Locals, first: Size, destination: Memory) -> None:
         def transform(channels: Any) -> None:
             def store(row: Size, values: list[list[Expr]]) -> None:
-                whole = replace(channels, valid=None)
+                whole = replace(channels, valid=None) + first
                 if self.late:
-                    whole += quotient(channels.start, self.chunk) * (self.chunk * (self.points - 1))
+                    whole += quotient(whole.start, self.chunk) * (self.chunk * (self.points - 1))
                 for column, value in enumerate(values[0]):
                     point = row * self.spans[1] + column
                     if self.late:
@@ -169,13 +172,18 @@ class _Convolution:
 
             def load(row: Size, column: Size) -> Expr:
                 pixel = Memory(pixels[row * self.spans[1] + column])
-                ahead = PATCHES_AHEAD * self.patch[1] * self.strides[2]
+                ahead = PATCHES_AHEAD * self.patch[1] * self.form.dilations[1] * self.strides[-1]
                 tir.prefetch(pixel.address_of(channels.start + ahead))
                 return pixel[channels]
 
             _separably(transform_input, [each.input for each in self.algorithms], load, store, self.lanes)
 
-        for_lanes(self.depth, self.lanes, transform)
+        for_lanes(self.form.run, self.lanes, transform)
+
+    def transform_patch(self, group: Size, patch: Size, destination: Memory) -> None:
+        with tir.loop(math.prod(self.form.segments)) as segment:
+            pixels = self._pixels(group, patch, unravel(segment, self.form.segments))
+            self._transform_segment(pixels, segment * self.form.run, destination)
         if self.factors:
             with tir.loop(self.points) as point:
                 row, factors = destination.at(point * self.line), self.factors.memory.at(point * self.depth)
@@ -186,28 +194,27 @@ class _Convolution:
     def finish_patch(self, patch: Size, products: Memory, filters: Lanes) -> None:
         batch, *cell = map(tir.let, unravel(patch, self.grid))
         steps = [n // self.shrink for n in self.patch]
-        top, left = (tir.let(at * n) for at, n in zip(cell, steps, strict=True))
+        top, left = map(tir.let, self.form.corner(cell[-2:], steps))
+        (tall, wide), (down, across) = self.output.shape[-2:], self.form.dilations
         whole = [
-            is_static(side) and side % n == 0 for side, n in zip(self.output.shape[2:], steps, strict=True)
+            is_static(side) and side % n == 0
+            for side, n in ((tall, steps[0] * down), (wide, steps[1] * across))
         ]
 
         def store(row: Size, values: list[list[Expr]]) -> None:
-            tall, wide = self.output.shape[2:]
-            columns = [left + at for at in range(steps[1])]
+            front, y = [batch, filters, *cell[:-2]], top + row * down
+            columns = [left + at * across for at in range(steps[1])]
             inside = [whole[1] or at == 0 or column < wide for at, column in enumerate(columns)]
-            indices = [
-                [batch, filters, top + row, tir.select(ok, x, left)]
-                for ok, x in zip(inside, columns, strict=True)
-            ]
+            indices = [[*front, y, tir.select(ok, x, left)] for ok, x in zip(inside, columns, strict=True)]
             by_phase = [
                 value
                 for line in values
                 for phase in range(self.shrink)
                 for value in line[phase :: self.shrink]
             ]
-            with tir.when(whole[0] or top + row < tall):
+            with tir.when(whole[0] or y < tall):
                 for column in columns:
-                    self.output.prefetch([batch, filters, top + row, column + PATCHES_AHEAD * steps[1]])
+                    self.output.prefetch([*front, y, column + PATCHES_AHEAD * steps[1] * across])
                 store_all(self.output, indices, by_phase, inside)
 
         def load(row: Size, column: Size) -> Expr:

@@ -1,6 +1,5 @@
-"""Where Winograd convolution applies, and a rough model of its cost."""
+"""A rough model of what a Winograd convolution costs."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,44 +8,17 @@ from typing import Self
 from tvmrun.kernels import tiling
 from tvmrun.kernels.blocks import LARGEST_SCRATCH
 from tvmrun.kernels.knobs import Knobs
-from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.methods import INT16, PAIRED, PAIRED_INT16, PLAIN
-from tvmrun.kernels.sizes import ceil_divide
-from tvmrun.kernels.toom_cook import POINTS
-from tvmrun.kernels.window import Window
+from tvmrun.kernels.winograd_form import Form
 
 # The depth of a panel whose weights are transformed at a time; 0 if all are when compiling.
 CHUNKS = (0, 16, 32, 64)
-LEAST_DEPTH = 8
 MOST_NARROW_POINTS = 48
 # Each point that is stored is another copy of the weights, so heavy layers trade some speed for memory.
 HEAVY_WEIGHTS = 24 << 20
 MOST_POINTS_IF_HEAVY = 36
 FEWEST_PATCHES_IF_HEAVY = 32  # with fewer, transforming late costs little
 FIRST_CACHE = 36 << 10  # bytes that late weights may fill before they slow
-
-
-def unstrided_taps(window: Window) -> list[int]:
-    return [ceil_divide(taps, stride) for taps, stride in zip(window.taps, window.strides, strict=True)]
-
-
-def applies(window: Window, weights: Layout) -> bool:
-    return (
-        weights.data is not None
-        and weights.dtype == "float32"
-        and window.dilations == (1, 1)
-        and max(unstrided_taps(window)) > 1
-        and weights.shape[1] * math.prod(window.strides) >= LEAST_DEPTH
-    )
-
-
-def patch_sizes(window: Window, pooled: bool) -> list[tuple[int, int]]:
-    """The rows and columns of output that one patch may give."""
-    tall, wide = (
-        [n for n in range(1, 8) if n + taps - 1 in POINTS and (n % 2 == 0 if pooled else taps > 1 or n == 1)]
-        for taps in unstrided_taps(window)
-    )
-    return [patch for patch in itertools.product(tall, wide) if max(patch) > 1]
 
 
 def panels_at_once(depth: int, width: int, chunk: int) -> int:
@@ -67,23 +39,21 @@ class Problem(tiling.Problem):
     def of(
         cls,
         direct: tiling.Problem,
-        window: Window,
-        channels: int,
+        form: Form,
         batch: int,
         sides: Sequence[int],
         patch: Sequence[int],
         chunk: int,
     ) -> Self:
-        points = math.prod(n + taps - 1 for n, taps in zip(patch, unstrided_taps(window), strict=True))
-        depth = channels * math.prod(window.strides)
-        patches = batch * math.prod(map(ceil_divide, sides, patch, strict=True))
-        copied = direct.batches * direct.rows * depth * (max(window.strides) > 1)
-        copy_cycles = copied * (0.8 if channels >= direct.lanes else 2)
+        points = math.prod(n + taps - 1 for n, taps in zip(patch, form.taps, strict=True))
+        patches, depth = math.prod(form.grid(batch, sides, patch)), form.depth
+        copied = direct.batches * direct.rows * form.run * (max(form.strides) > 1)
+        copy_cycles = copied * (0.8 if form.run >= direct.lanes * math.prod(form.strides) else 2)
         # The transforms magnify rounding errors, more so the more points they have.
         accurate = (PLAIN, PAIRED, PAIRED_INT16, INT16) if points <= MOST_NARROW_POINTS else (PLAIN, PAIRED)
         arithmetics = (PLAIN,) if chunk else tuple(n for n in direct.arithmetics if n in accurate)
         sizes = (direct.batches * points, patches, direct.columns, depth, direct.lanes, 4 * depth)
-        taps = math.prod(unstrided_taps(window))
+        taps = math.prod(form.taps)
         return cls(direct.target, direct.threads, *sizes, arithmetics, 1, points, taps, copy_cycles, chunk)
 
     def prepares(self, knobs: Knobs) -> bool:

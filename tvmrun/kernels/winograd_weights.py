@@ -14,19 +14,6 @@ from tvmrun.kernels.kernel import CACHE_LINE, Kernel
 from tvmrun.kernels.microkernel import Lookahead, Panel
 from tvmrun.kernels.sizes import Size, ceil_divide, is_static
 from tvmrun.kernels.toom_cook import Algorithm, transform_input
-from tvmrun.kernels.window import Window
-from tvmrun.kernels.winograd_tiling import unstrided_taps
-
-
-def by_taps(weights: NDArray[Any], window: Window, groups: int) -> NDArray[Any]:
-    """[group, tap, depth, filter], where the depth is row phase, column phase, channel."""
-    (tall, wide), (down, across) = unstrided_taps(window), window.strides
-    filters, channels = weights.shape[0] // groups, weights.shape[1]
-    extra = [(0, tall * down - window.taps[0]), (0, wide * across - window.taps[1])]
-    padded = np.pad(weights, [(0, 0), (0, 0), *extra]).reshape(
-        groups, filters, channels, tall, down, wide, across
-    )
-    return padded.transpose(0, 3, 5, 4, 6, 2, 1).reshape(groups, tall * wide, -1, filters)
 
 
 def transformed(taps: NDArray[Any], algorithms: Sequence[Algorithm]) -> NDArray[Any]:

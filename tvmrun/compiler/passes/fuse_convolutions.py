@@ -50,6 +50,8 @@ def fuse_pooling(node: Node, uses: Uses) -> list[Node] | None:
     ):
         return None
     before, convolution, operands = found
+    if max(convolution.window.dilations) > 1:  # a Winograd patch's outputs are then not neighbours
+        return None
     op = with_core(before.op, replace(convolution, pooled=True))
     return [Node(op, (*before.inputs[:2], *operands), node.outputs, before.layer)]
 
