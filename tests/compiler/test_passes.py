@@ -95,3 +95,29 @@ def test_attention_is_one_kernel_at_any_length_and_under_any_mask(tmp_path, fixe
             }
         )
     assert kernels(tmp_path, text, *feeds) == ["attention"]
+
+
+@pytest.mark.parametrize("length", ["9", "L"])
+def test_arithmetic_joins_a_convolution_over_a_line(tmp_path, length):
+    text = f"""(float[2, 3, {length}] x) => (float[2, 16, ?] y) {{
+        convolved = Conv(x, w)
+        normal = BatchNormalization(convolved, scale, shift, mean, var)
+        gate = Sigmoid(normal)
+        y = Mul(normal, gate)
+    }}"""
+    (only,) = kernels(tmp_path, text, {"x": random(2, 3, 9)}, w=random(16, 3, 3), **NORM)
+    assert only.endswith("add+sigmoid+mul")
+
+
+@pytest.mark.parametrize("sides", ["5, 7", "H, W"])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize(("growth", "last"), [(4, "resize+sigmoid"), (1.5, "copy")])
+def test_an_enlarged_result_is_not_transposed(tmp_path, sides, mode, growth, last):
+    text = f"""(float[2, 3, {sides}] x) => (float[2, 5, ?, ?] y) {{
+        convolved = Conv(x, w)
+        large = Resize<mode = "{mode}">(convolved, , scales)
+        y = Sigmoid(large)
+    }}"""
+    weights = {"w": random(5, 3, 1, 1), "scales": np.float32([1, 1, growth, 3])}
+    source = save_model(tmp_path / "model.onnx", text, **weights)
+    assert assert_matches_reference(source, {"x": random(2, 3, 5, 7)}).layers[-1].kernel == last

@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 from tvmrun.compiler.graph import Function, Pass, each_node, transform
+from tvmrun.compiler.passes.enlarge_by_rows import enlarge_by_rows
 from tvmrun.compiler.passes.fold_padding import fold_padding
 from tvmrun.compiler.passes.fold_requantisation import fold_requantisation
 from tvmrun.compiler.passes.fold_scales import fold_scale
@@ -9,9 +10,11 @@ from tvmrun.compiler.passes.fuse_convolutions import fuse_expansion, fuse_poolin
 from tvmrun.compiler.passes.fuse_elementwise import fuse_elementwise
 from tvmrun.compiler.passes.fuse_epilogues import fuse_epilogue
 from tvmrun.compiler.passes.move_gates import move_gate
+from tvmrun.compiler.passes.sink_reshapes import sink_reshape
 from tvmrun.kernels.target import Target
 
 PASSES: list[Pass] = [
+    each_node(sink_reshape),
     each_node(fold_padding),
     each_node(fold_requantisation),
     each_node(fold_scale),
@@ -19,8 +22,13 @@ PASSES: list[Pass] = [
     fuse_elementwise,
     each_node(fuse_epilogue),
 ]
-# These keep a tensor in one core's cache, and have no schedule for a GPU.
-CACHE_PASSES: list[Pass] = [each_node(fuse_pooling), each_node(fuse_expansion), each_node(fuse_attention)]
+# These spare a core's cache, and have no schedule for a GPU or no use there.
+CACHE_PASSES: list[Pass] = [
+    each_node(fuse_pooling),
+    each_node(fuse_expansion),
+    each_node(fuse_attention),
+    enlarge_by_rows,
+]
 
 
 def optimize(function: Function, target: Target) -> Function:

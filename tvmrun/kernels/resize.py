@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tvmrun.kernels import math, tir
 from tvmrun.kernels.arrays import Array, Lanes
 from tvmrun.kernels.kernel import Kernel, Op
-from tvmrun.kernels.layout import Layout, Order
+from tvmrun.kernels.layout import Layout, Order, row_major
 from tvmrun.kernels.mapping import fill
 from tvmrun.kernels.sizes import Expr, Size, estimate, is_static, maximum, minimum, product, quotient
 from tvmrun.kernels.tir import let, like
@@ -51,10 +51,14 @@ class Resize(Op):
     antialias: bool
     exclude_outside: bool
     extrapolation: float
+    by_rows: bool = False  # whether its output is row-major, however its input lies
     takes_epilogue = True
 
+    def unit_axes(self, inputs: Sequence[Layout]) -> Mapping[int, int]:
+        return {0: inputs[0].rank - 1} if self.by_rows else {}
+
     def order(self, inputs: Sequence[Layout], rank: int) -> Order:
-        return inputs[0].order
+        return row_major(rank) if self.by_rows else inputs[0].order
 
     def build(self, kernel: Kernel) -> None:
         source, output = kernel.inputs[0], kernel.outputs[0]
