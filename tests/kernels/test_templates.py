@@ -213,6 +213,20 @@ def test_depthwise_convolution(target, seed):
     assert fused == (expanded and target != "gpu")
 
 
+@both_targets
+@seeded
+@seeds
+def test_transposing_copy(target, seed):
+    rng = randomness.Random(seed)
+    shape = rng.sample([2, 3, 8, 16, 21, 40, 300], rng.choice([2, 3]))
+    x, axes = (
+        random(*shape).view(dtype := rng.choice(["float32", "int32"])),
+        rng.sample(range(len(shape)), len(shape)),
+    )
+    model = load_graph(lambda graph, y: graph.permute(y, axes), (x.shape, dtype), target=runnable(target))
+    np.testing.assert_array_equal(model(x), x.transpose(axes))
+
+
 @all_targets
 @seeded
 @seeds

@@ -117,3 +117,20 @@ def test_spelled_out_normalisations_are_one_kernel(body, fused):
     )
     kernels = assert_agrees(model, random(2, 5, 24))
     assert kernels == [fused] if fused else len(kernels) > 1
+
+
+@pytest.mark.parametrize("sizes", ["2, 16, 5, 6", "N, 16, H, W"])
+@pytest.mark.parametrize(
+    ("split", "by_channels"), [([0, 4, -1], True), ([0, 1, -1], True), ([0, 32, -1], False)]
+)
+def test_group_normalisation_as_pytorch_exports_it(sizes, split, by_channels):
+    model = make_model(
+        """parts = Reshape(x, split)  normal = InstanceNormalization<epsilon = 0.01>(parts, scale, shift)
+        shape = Shape(x)  y = Reshape(normal, shape)""",
+        f"float[{sizes}] x",
+        split=np.int64(split),
+        scale=random(split[1]),
+        shift=random(split[1], seed=1),
+    )
+    kernels = assert_agrees(model, random(2, 16, 5, 6) + 3)
+    assert ("standardize" in "".join(kernels)) == by_channels

@@ -110,8 +110,8 @@ def fill(
     _walk(kernel, output, [(axis,) for axis in axes], by_axis, lanes, max(cost, 1))
 
 
-def fill_elementwise(kernel: Kernel, output: Array, apply: Callable[..., Expr], *inputs: Array) -> None:
-    """Add a stage that stores `apply` of the same element of each input."""
+def joined_axes(output: Array, inputs: Sequence[Array]) -> list[tuple[int, ...]]:
+    """In the output's order, the groups of axes that can be walked as one in all of these arrays."""
     layouts = [*output.layouts, *(array.layout for array in inputs)]
     groups: list[tuple[int, ...]] = []
     for axis in output.layout.order:
@@ -119,8 +119,13 @@ def fill_elementwise(kernel: Kernel, output: Array, apply: Callable[..., Expr], 
             continue
         joins = groups and all(len(layout.runs((groups[-1][-1], axis))) == 1 for layout in layouts)
         groups.append((*groups.pop(), axis) if joins else (axis,))
-    longest_run = TASK_ELEMENTS
-    for layout in layouts if groups else ():
+    return groups
+
+
+def fill_elementwise(kernel: Kernel, output: Array, apply: Callable[..., Expr], *inputs: Array) -> None:
+    """Add a stage that stores `apply` of the same element of each input."""
+    groups, longest_run = joined_axes(output, inputs), TASK_ELEMENTS
+    for layout in (layout for array in (output, *inputs) if groups for layout in array.layouts):
         if groups[-1][-1] in layout.moving_axes and groups[-1][-1] != layout.order[-1]:
             # A transposition: walk the input's own innermost axis next, so that its lines are reused.
             groups[:-1] = sorted(groups[:-1], key=lambda group: layout.order[-1] in group)
@@ -153,9 +158,6 @@ class Elementwise(Op):
 
     def build(self, kernel: Kernel) -> None:
         fill_elementwise(kernel, kernel.outputs[0], self.apply, *kernel.inputs)
-
-
-COPY = Elementwise(lambda value: value, "copy")
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,11 +13,11 @@ from tvmrun.compiler.backend.entry import SHARED_WORK, Entry, Step
 from tvmrun.compiler.backend.memory import Place, Storage, Weights, size_in_bytes
 from tvmrun.compiler.graph import Node, Tensor
 from tvmrun.kernels.arrays import Array
+from tvmrun.kernels.copying import COPY
 from tvmrun.kernels.gpu_instructions import VECTOR_BYTES
 from tvmrun.kernels.kernel import Kernel, Op, Routine, core_arity
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, with_innermost, without_repeats
-from tvmrun.kernels.mapping import COPY
 from tvmrun.kernels.sizes import Expr, Size, is_multiple, is_static, is_zero, same_shape, symbols, unwrap
 from tvmrun.kernels.views import Concat, Reshape, View
 

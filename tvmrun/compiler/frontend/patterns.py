@@ -2,6 +2,7 @@
 
     layer, RMS   d / Sqrt(ReduceMean(d * d) + epsilon)   where d = x - ReduceMean(x), or d = x
     softmax      Exp(s) / ReduceSum(Exp(s))              where s = x - ReduceMax(x)
+    group        Reshape(InstanceNormalization(Reshape(x, [batch, groups, -1])), Shape(x))
     log-softmax  s - Log(ReduceSum(Exp(s)))
 
 GELU's Erf(x / sqrt(2)) also gets a multiplication in place of its division, which is slow.
@@ -12,11 +13,13 @@ The nodes before the last have been converted already; they are dropped unless s
 from collections.abc import Sequence
 
 from tvmrun.compiler.frontend.node import OnnxNode
-from tvmrun.compiler.frontend.operators.normalization import normalize
+from tvmrun.compiler.frontend.operators.normalization import normalize, normalize_groups
 from tvmrun.compiler.frontend.operators.reductions import reduced_axes
+from tvmrun.compiler.frontend.operators.shapes import reshape
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import math
 from tvmrun.kernels.reductions import LogSoftmax, Softmax
+from tvmrun.kernels.sizes import is_multiple, is_static, same
 from tvmrun.kernels.tir import like
 
 
@@ -38,7 +41,19 @@ class Patterns:
 
     def recognize(self, node: OnnxNode) -> Tensor | None:
         """The node's result, if it ends a pattern."""
-        return self._normalization(node) or self._softmax(node) or self._log_softmax(node) or self._erf(node)
+        patterns = (self._normalization, self._groups, self._softmax, self._log_softmax, self._erf)
+        return next(filter(None, (pattern(node) for pattern in patterns)), None)
+
+    def _groups(self, node: OnnxNode) -> Tensor | None:
+        norm = self._maker(node[0], "InstanceNormalization") if node.proto.op_type == "Reshape" else None
+        if not norm or not (split := self._maker(norm[0], "Reshape")):
+            return None
+        x, (batch, groups, *_) = split[0], norm[0].shape
+        if x.rank < 3 or not (
+            is_static(groups) and groups and same(batch, x.shape[0]) and is_multiple(x.shape[1], groups)
+        ):
+            return None
+        return node.graph.reshape(normalize_groups(norm, x, groups, by_channel=False), reshape(node).shape)
 
     def _erf(self, node: OnnxNode) -> Tensor | None:
         division = self._maker(node[0], "Div") if node.proto.op_type == "Erf" else None

@@ -109,10 +109,12 @@ def _instance_normalization(node: OnnxNode) -> Tensor:
     return affine(graph, result, _by_channel(graph, node[1], x), _by_channel(graph, node[2], x))
 
 
-def _group_normalization(node: OnnxNode) -> Tensor:
-    """Sums go channel by channel and then over each group, which keeps channels-last images in vectors."""
-    graph, x, groups = node.graph, node[0], node.attribute("num_groups")
-    batch, channels = x.shape[:2]
+def normalize_groups(node: OnnxNode, x: Tensor, groups: int, by_channel: bool) -> Tensor:
+    """With the node's epsilon, scale and bias; those two are `by_channel`, or else by group.
+
+    Sums go channel by channel and then over each group, which keeps channels-last images in vectors.
+    """
+    graph, (batch, channels) = node.graph, x.shape[:2]
     graph.require(groups > 0 and channels % groups == 0, f"its channels do not divide into {groups} groups")
     grouped, spatial = [batch, groups, sizes.quotient(channels, groups)], range(2, x.rank)
 
@@ -124,9 +126,13 @@ def _group_normalization(node: OnnxNode) -> Tensor:
 
     centre = over_groups(mean(graph, x, spatial))
     result = _standardize(node, x, centre, over_groups(_variance(graph, x, spatial, centre)))
-    if node.opset >= 21:
+    if by_channel:
         return affine(graph, result, _by_channel(graph, node[1], x), _by_channel(graph, node[2], x))
     return affine(graph, result, *(for_channels(graph.reshape(node[at], [groups, 1])) for at in (1, 2)))
+
+
+def _group_normalization(node: OnnxNode) -> Tensor:
+    return normalize_groups(node, node[0], node.attribute("num_groups"), by_channel=node.opset >= 21)
 
 
 def _lp_normalization(node: OnnxNode) -> Tensor:

@@ -18,7 +18,7 @@ def _size(node: OnnxNode) -> Tensor:
     return node.graph.from_sizes(np.fromiter([node[0].size], object).reshape(()))
 
 
-def _reshape(node: OnnxNode) -> Tensor:
+def reshape(node: OnnxNode) -> Tensor:
     x, graph, wanted = node[0], node.graph, node.sizes(1)
     for axis, old in enumerate([] if node.attribute("allowzero") else x.shape[: len(wanted)]):
         new = wanted[axis]
@@ -126,7 +126,7 @@ CONVERTERS: dict[str, Converter] = {
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Reshape": _reshape,
+    "Reshape": reshape,
     "Shape": _shape,
     "Size": _size,
     "SpaceToDepth": _space_to_depth,
