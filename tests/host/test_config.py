@@ -42,6 +42,7 @@ MISTAKES = [
     ("[preprocess]\nresize = 'squash'", "preprocess.resize cannot be 'squash'; choose among .*crop"),
     ("compile = 3", "at `compile`"),
     ("version = 2\nfuture = 1", "upgrade tvmrun"),
+    ('version = "1"', "got `str` - at `version`"),
     ("threads = ", "not valid TOML"),
     ("threads = 2".encode("utf-16"), "save the config as UTF-8"),
     ("cpus = " + "[" * 5000, "nests too deeply"),

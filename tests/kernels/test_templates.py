@@ -160,7 +160,7 @@ def test_winograd_convolution(late, target, seed):
     "shape",
     [
         {"taps": (2, 3, 3, 5), "strides": (1,), "dilations": (1, 2, 3, 7)},
-        {"taps": (3, 8, 9, 11, 19), "strides": (1, 1, 2), "dilations": (1,)},
+        {"taps": (3, 8, 9, 11, 13), "strides": (1, 1, 2), "dilations": (1,)},
         {"taps": (3, 9), "strides": (1,), "dilations": (1, 2), "rank": 1},
         {"taps": (2, 3, 3), "strides": (1,), "dilations": (1, 1, 2), "rank": 3},
     ],

@@ -26,9 +26,10 @@ def read(path: StrPath | Config | None) -> Config:
     if isinstance(path, Config):
         return path
     document = _parse(Path(path))
-    if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+    version = document.get("version", FORMAT_VERSION)
+    if isinstance(version, int) and version != FORMAT_VERSION:  # the schema names a wrong type
         raise Error(
-            f"{path} has version {document['version']!r}, and this tvmrun reads version {FORMAT_VERSION}; "
+            f"{path} has version {version}, and this tvmrun reads version {FORMAT_VERSION}; "
             "upgrade tvmrun or correct the key"
         )
     try:

@@ -20,6 +20,9 @@ from tvmrun.kernels.window import Window
 LEAST_DEPTH = 8
 MOST_TAPS = 7
 TAPS_OF_A_PIECE = 4
+# Each segment is another copy of the transformed input.
+MOST_SEGMENTS = 32
+DEEPEST_IN_SEGMENTS = 2048
 
 
 class Form:
@@ -37,9 +40,13 @@ class Form:
 
     def applies(self, lanes: int) -> bool:
         steps = zip(self.strides, self.dilations, strict=True)
+        segments = math.prod(self.segments)
+        segments_fit = (
+            self.run % lanes == 0 and segments <= MOST_SEGMENTS and self.depth <= DEEPEST_IN_SEGMENTS
+        )
         return (
             self.run >= LEAST_DEPTH
-            and (self.run == self.depth or self.run % lanes == 0)
+            and (segments == 1 or segments_fit)
             and (len(self.segments) == 2 or self.strides == (1, 1))
             and all(dilation == 1 or (stride == 1 and not self.pooled) for stride, dilation in steps)
         )

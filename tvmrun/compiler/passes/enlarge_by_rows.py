@@ -16,20 +16,17 @@ LIKELY_SIZE = 512
 
 
 def enlarge_by_rows(nodes: Sequence[Node], results: Sequence[Tensor]) -> list[Node]:
-    return [
-        new
-        for node in nodes
-        for new in (node.outputs and node.outputs[0] in results and _split(node)) or [node]
-    ]
+    return [new for node in nodes for new in _split(node, results)]
 
 
-def _split(node: Node) -> list[Node] | None:
+def _split(node: Node, results: Sequence[Tensor]) -> list[Node]:
     resize = core_of(node.op)
-    if not isinstance(resize, Resize) or resize.axes.keys() != {2, 3} or node.outputs[0].rank != 4:
-        return None
+    if not isinstance(resize, Resize) or resize.axes.keys() != {2, 3}:
+        return [node]
     (image, *operands), (result,) = node.inputs, node.outputs
-    if estimate(result.shape[2], LIKELY_SIZE) < LEAST_GROWTH * estimate(image.shape[2], LIKELY_SIZE):
-        return None
+    before, after = (estimate(x.shape[2], LIKELY_SIZE) for x in (image, result))
+    if result not in results or result.rank != 4 or after < LEAST_GROWTH * before:
+        return [node]
     wide = Tensor.variable((*image.shape[:3], result.shape[3]), image.dtype)
     heighten = replace(resize, axes={2: resize.axes[2]}, by_rows=True)
     return [
