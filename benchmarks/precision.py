@@ -137,8 +137,9 @@ def main():
         }
     print(text := report(results))
     if options.write:
-        markdown.replace_section("precision", text)
-        draw(results, markdown.PAGE.with_name("precision.png"))
+        chart = f"precision-{cpu.identity().lower()}.png"
+        markdown.replace_section(f"precision {cpu.identity()}", f"![Speed against error]({chart})\n\n{text}")
+        draw(results, markdown.PAGE.with_name(chart))
 
 
 if __name__ == "__main__":
