@@ -46,7 +46,7 @@ def _print_report(report: TuneReport) -> None:
     )
     lost = f", {report.failures} of them lost to a crash or a hang" * bool(report.failures)
     note(
-        f"Tried {report.trials} candidates on {report.threads} threads{lost}. "
+        f"Tried {report.trials} candidates on {report.threads} thread{'s' * (report.threads > 1)}{lost}. "
         f"{report.layers_with_records} of {report.layers} layers had records before."
     )
     if report.servers_lost:
