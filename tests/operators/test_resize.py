@@ -55,7 +55,8 @@ def test_resize_channels_last_by_scales(mode, scale):
         scales=floats(1, 1, scale, scale),
     )
     kernels = assert_agrees(model, random(2, 5, 10, 37), random(1, 30, 21, 37), random(0, 3, 3, 37))
-    assert "resize+relu" in kernels
+    expected = ["resize", "resize+relu"] if scale == 2 else ["resize+relu"]  # widened first, if it doubles
+    assert [kernel for kernel in kernels if kernel != "copy"] == expected
 
 
 @pytest.mark.parametrize(("operator", "opset"), [("Upsample", 9), ("Resize", 10)])
