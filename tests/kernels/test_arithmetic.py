@@ -115,8 +115,38 @@ def test_products_of_bytes_are_exact(target, seed):
     )
 
     def build(graph, image):
-        op = Convolution(window, 1, padding=padding)
+        op = Convolution(window, 1, padding=padding, spread="near zero")
         return graph.emit(op, [image, Tensor.constant(weights)], expected.shape, "int32")
 
     model = load_graph(build, (x.shape, "uint8"), target=target_for(target), choose=any_knobs(rng))
     np.testing.assert_array_equal(model(x), expected)
+
+
+def bytes_at_the_limit(weights, centre, values):
+    """Rows that follow the weights of one run and column, in sizes on either side of what 16 bits hold."""
+    depth, columns = weights.shape
+    rows = np.full((1500, depth), centre, "f8")
+    for row, size in zip(rows, np.geomspace(0.05, 8, len(rows)), strict=True):
+        start, step = values.integers(depth // 4), values.choice([-(-depth // 32), -(-depth // 64), depth])
+        run = (np.arange(depth) // 4 - start) % step == 0
+        row += run * weights[:, values.integers(columns)] * size * values.choice([-1, 1])
+    return np.uint8(rows.clip(0, 255))
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("number", [methods.SHORT, methods.CENTRED, methods.LONG_CENTRED])
+@pytest.mark.parametrize(("depth", "normal"), [(32, (0, 45)), (148, (0, 45)), (652, (0, 45)), (64, (20, 3))])
+def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target, number, depth, normal):
+    values = np.random.default_rng(depth)
+    weights = np.int32(values.normal(*normal, (depth, 21)).clip(-128, 127))
+    monkeypatch.setattr(methods, "available", lambda *_: (number,))
+
+    def build(graph, x):
+        return graph.emit(MatMul(), [x, Tensor.constant(weights)], [x.shape[0], 21], "int32")
+
+    choose = any_knobs(randomness.Random(depth + number))
+    model = load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
+    extremes = values.choice(np.uint8([0, 255, 255]), (50, depth))
+    level = np.arange(256, dtype="u1").repeat(depth).reshape(-1, depth)  # only a pair can be too large
+    for x in (*(bytes_at_the_limit(weights, centre, values) for centre in (0, 100, 230)), extremes, level):
+        np.testing.assert_array_equal(model(x), x @ weights)

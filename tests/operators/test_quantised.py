@@ -51,6 +51,31 @@ def test_a_quantised_convolution(target, channels, dtype, sides):
     assert_within_a_step(model, target and runnable(target), x=integers(dtype, 2, channels, 37, 21))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        """image = DequantizeLinear(x, sx, zx)
+        weights = DequantizeLinear(w, sw)
+        sums = Conv(image, weights)
+        y = QuantizeLinear(sums, sy, zy)""",
+        "y = QLinearConv(x, sx, zx, w, sw, zw, sy, zy)",
+    ],
+)
+@pytest.mark.parametrize(
+    ("step", "zero", "kernel"),
+    [(0.02, 0, "conv int8"), (6 / 255, 0, "conv int16"), (0.02, 120, "conv int16")],
+)
+def test_short_sums_are_for_images_that_are_mostly_near_zero(body, step, zero, kernel):
+    scales = {"sx": np.float32(step), "sw": np.float32(0.01), "sy": np.float32(0.2)}
+    zeros = {"zx": np.uint8(zero), "zw": np.int8(0), "zy": np.uint8(128)}
+    # Of seven bits, or onnxruntime's own sums would saturate.
+    model = make_model(
+        body, "uint8[1, 128, 9, 9] x", w=integers("int8", 96, 128, 1, 1) // 2, **scales, **zeros
+    )
+    x = np.uint8(np.abs(random(1, 128, 9, 9) ** 3 * 9).clip(0, 255))
+    assert any(name.startswith(kernel) for name in assert_within_a_step(model, runnable("x86-64-v3"), x=x))
+
+
 @pytest.mark.parametrize(("zero", "folds"), [(np.uint8(131), True), (np.uint16(60_000), False)])
 def test_a_sum_is_rescaled_at_once_unless_large_offsets_would_cancel(zero, folds):
     model = make_model(

@@ -17,7 +17,7 @@ from tvm import tirx
 
 from tvmrun.kernels import math, tir
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
-from tvmrun.kernels.microkernel import Loader, Panel, Tile
+from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, round_up
 from tvmrun.kernels.target import Target
 
@@ -157,9 +157,6 @@ def sweep_in_pairs(
     """
     pairs = depth // PERIOD
 
-    def plain(left: Loader, right: Loader) -> None:
-        tile.update(lambda total, row, vector: multiply_add(total, left(row), right(vector)))
-
     def step(k: Size, _: int) -> None:
         a0, a1 = (tile.elements(rows, k + at * pairs) for at in range(2))
         b0, b1 = (tile.line(k * PERIOD + at) for at in range(2))
@@ -167,11 +164,11 @@ def sweep_in_pairs(
             lambda total, r, v: multiply_add(total, add(a0(r), b1(v)), add(a1(r), b0(v))), by_rows=True
         )
         for at in range(2, PERIOD):
-            plain(tile.elements(rows, k + at * pairs), tile.line(k * PERIOD + at))
+            tile.combine(multiply_add, tile.elements(rows, k + at * pairs), tile.line(k * PERIOD + at))
 
     tile.sweep(pairs, step, lines=PERIOD, unroll=1)
     for k in range(pairs * PERIOD, depth):
-        plain(tile.elements(rows, k), tile.line(k))
+        tile.combine(multiply_add, tile.elements(rows, k), tile.line(k))
 
 
 def _multiply_add(total: Expr, left: Expr, right: Expr) -> Expr:

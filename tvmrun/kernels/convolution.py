@@ -47,6 +47,7 @@ class Convolution(Op):
     groups: int
     pooled: bool = False
     padding: int = 0  # the value around the image, such as a zero point
+    spread: methods.Spread = "anywhere"
     takes_epilogue = True
 
     @property
@@ -74,7 +75,7 @@ class Convolution(Op):
         matrix = (
             weights.data.reshape(filters, -1).T if weights.data is not None and self.groups == 1 else None
         )
-        arithmetics = methods.available(image.dtype, matrix, channels, target, bits)
+        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, self.spread)
         direct = tiling.Problem(
             target,
             threads,

@@ -169,9 +169,10 @@ class Product:
     def _multiply(self, task: Task, units: Sequence[Size], panel: Panel) -> list[list[Expr]]:
         members = list(itertools.product(units, range(self.group)))
         if task.prepared:
+            first = task.prepared.at((units[0] - task.first_row) * self.group * self.row_pitch)
+            steps = range(len(units)) if is_static(self.units) else [at - units[0] for at in units]
             rows = [
-                task.prepared.at(((at - task.first_row) * self.group + n) * self.row_pitch)
-                for at, n in members
+                first.at((at * self.group + n) * self.row_pitch) for at in steps for n in range(self.group)
             ]
             return self.arithmetic.multiply(self.depth, rows, panel)
         rows = self._rows(task.batch, members)

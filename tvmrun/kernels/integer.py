@@ -22,25 +22,16 @@ from tvmrun.kernels.arithmetic import (
     sweep_in_pairs,
 )
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
-from tvmrun.kernels.microkernel import Loader, Panel, Tile
+from tvmrun.kernels.dot_products import (
+    add_products,
+    add_products_of_halves,
+    halves_of,
+    has_dot_products,
+    words_of,
+)
+from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient, round_up
 from tvmrun.kernels.target import Target
-
-_PAIR_SUMS = {
-    "sse4_1": (4, "sse2.pmadd.wd"),
-    "avx2": (8, "avx2.pmadd.wd"),
-    "avx512bw": (16, "avx512.pmaddw.d.512"),
-}
-
-
-def has_dot_products(target: Target) -> bool:
-    return any("vnni" in name for name in target.extensions)
-
-
-def _add_halves_products(total: Expr, *pair: Expr) -> Expr:
-    """In plain instructions."""
-    a, b = (tir.reinterpret(words, "int32") for words in pair)
-    return total + ((a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16))
 
 
 @dataclass(frozen=True)
@@ -61,28 +52,15 @@ class _Integer(Arithmetic):
         words = np.ascontiguousarray(parts).view("<i4")[..., 0]
         return np.concatenate([words, *(line.view("<i4") for line in closing)], -2).view(np.float32)
 
-    def _dot(self, target: Target, total: Expr, *pair: Expr) -> Expr:
-        """In each 32-bit lane, add the products of its parts. A left byte is unsigned; all else is signed."""
-        lanes = tir.lanes_of(total)
-        result, parts = f"int32x{lanes}", f"int{32 // self.parts}x{self.parts * lanes}"
-        operands = [tirx.reinterpret(parts, operand) for operand in pair]
-        if has_dot_products(target):
-            name = f"llvm.x86.avx512.vpdp{'busd' if self.parts == 4 else 'wssd'}.{32 * lanes}"
-            return tirx.call_llvm_pure_intrin(result, name, total, *operands)
-        assert self.parts == 2  # AVX2's product of bytes saturates
-        for feature, (native, name) in _PAIR_SUMS.items():
-            if native == lanes and feature in target.features:
-                return total + tirx.call_llvm_pure_intrin(result, f"llvm.x86.{name}", *operands)
-        return _add_halves_products(total, *pair)
-
-    def _add_products(self, tile: Tile, left: Loader, right: Loader) -> None:
-        tile.update(lambda total, row, vector: self._dot(tile.panel.target, total, left(row), right(vector)))
-
     def accumulate(self, tile: Tile, depth: Size, rows: Sequence[Memory], stride: Size = 1) -> None:
         words = [Memory(row.address_of(0), "int32") for row in rows]
 
         def step(k: Size, _: int) -> None:
-            self._add_products(tile, tile.elements(words, k), tile.line(k))
+            tile.combine(
+                functools.partial(add_products, tile.panel.target, self.parts),
+                tile.elements(words, k),
+                tile.line(k),
+            )
 
         # Unrolled, LLVM would regroup separate integer additions, and spill.
         tile.sweep(quotient(depth, self.parts), step, unroll=1)
@@ -193,16 +171,16 @@ class PairedInt16(Int16):
 
     def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
         super().prepare(read, depth, factors, row, lanes)
-        offset = paired_offset(row, depth // 2, tir.constant(0, "int32", lanes), _add_halves_products)
+        offset = paired_offset(row, depth // 2, tir.constant(0, "int32", lanes), add_products_of_halves)
         row[depth // 2 + 1] = tir.reinterpret(offset, "float32")
 
     def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
         tile = Tile(len(rows), panel, "int32", ways=1)
 
         def add(*pair: Expr) -> Expr:
-            return tirx.Add(*(tirx.reinterpret(f"int16x{2 * tile.lanes}", words) for words in pair))
+            return words_of(tirx.Add(*map(halves_of, pair)))
 
-        sweep_in_pairs(tile, depth // 2, rows, functools.partial(self._dot, panel.target), add)
+        sweep_in_pairs(tile, depth // 2, rows, functools.partial(add_products, panel.target, 2), add)
         left, right = tile.elements(rows, depth // 2 + 1), tile.line(depth // 2 + 1)
         tile.update(
             lambda total, r, v: total - tir.reinterpret(left(r), "int32") - tir.reinterpret(right(v), "int32")

@@ -66,9 +66,8 @@ class MatMul(Op):
             sizes = (problem.batches, problem.rows, problem.columns, 1, problem.depth)
             return team_tiling.Problem(*sizes).space(workload)
         matrix = right.data if right.rank == 2 else None
-        problem = replace(
-            problem, arithmetics=methods.available(left.dtype, matrix, problem.depth, target, bits)
-        )
+        arithmetics = methods.available(left.dtype, matrix, problem.depth, target, bits, "near their mean")
+        problem = replace(problem, arithmetics=arithmetics)
         workload += methods.describe(problem.arithmetics)
         default = tiling.default_knobs(problem)
         return Space(workload, tiling.CHOICES, default, problem.is_legal, problem.cost)

@@ -80,6 +80,9 @@ class Tile:
             total = self._sums[way % self._ways, row, vector]
             total.value = apply(total.value, row, vector)
 
+    def combine(self, multiply_add: Callable[[Expr, Expr, Expr], Expr], left: Loader, right: Loader) -> None:
+        self.update(lambda total, row, vector: multiply_add(total, left(row), right(vector)))
+
     def add_products(self, left: Loader, right: Loader, way: int = 0) -> None:
         self.add(lambda row, vector: left(row) * right(vector), way)
 

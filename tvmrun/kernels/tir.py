@@ -153,6 +153,12 @@ def intrinsic(name: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(arguments[0].ty, f"llvm.{name}", *arguments)
 
 
+def opaque(value: Expr) -> Expr:
+    """The same 32-bit or 64-bit value, which LLVM cannot see into. In a vector it costs no instruction."""
+    dtype = dtype_of(value)
+    return reinterpret(intrinsic("arithmetic.fence", reinterpret(value, f"float{dtype[-2:]}")), dtype)
+
+
 def libm(name: str, *arguments: Expr) -> Expr:
     """A function of the C maths library, lane by lane."""
     dtype, values = dtype_of(arguments[0]), [let(argument) for argument in arguments]

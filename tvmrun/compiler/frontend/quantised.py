@@ -14,9 +14,11 @@ from tvmrun.kernels import tir
 from tvmrun.kernels.convolution import FEW_CHANNELS, Convolution
 from tvmrun.kernels.layout import without_repeats
 from tvmrun.kernels.matmul import MatMul
+from tvmrun.kernels.methods import Spread
 from tvmrun.kernels.sizes import Expr, Shape, is_one, same
 
 SIGNED_SHIFT = 128
+NEAR_ZERO = 16  # a zero point, as after a ReLU or a SiLU
 DEEPEST = 1 << 15  # no sum of so many products overflows
 
 
@@ -44,6 +46,16 @@ class Quantised(Tensor):
     def __init__(self, value: Tensor, stored: Tensor, zero: Tensor, scale: Tensor | None = None) -> None:
         super().__init__(value.expr)
         self.stored, self.zero, self.scale = stored, zero, scale
+        self.step = scale  # what one step stands for, even where the operator applies the scale later
+
+
+def spread_of(x: Tensor) -> Spread:
+    """For an image. Rare large values set its range, unless a ReLU6 has cut them off."""
+    if not isinstance(x, Quantised) or x.zero.data is None or not x.step or x.step.data is None:
+        return "anywhere"
+    zero = x.zero.data + SIGNED_SHIFT * (x.stored.dtype == "int8")
+    is_cut = np.allclose(x.step.data * (255 - zero), 6, rtol=0.01)
+    return "anywhere" if is_cut or np.any(zero > NEAR_ZERO) else "near zero"
 
 
 def dequantized(graph: Builder, integers: Tensor, zero: Tensor, scale: Tensor) -> Tensor:
@@ -129,7 +141,7 @@ def byte_product(
     stored, zero = _unsigned(graph, x)
     integers = np.subtract(weights.stored.data, weights.zero.data, dtype=np.int32)  # type: ignore[arg-type]
     if isinstance(op, Convolution):
-        op = replace(op, padding=int(zero.data))  # type: ignore[arg-type]
+        op = replace(op, padding=int(zero.data), spread=spread_of(x))  # type: ignore[arg-type]
     sums = np.moveaxis(integers, axis, 0).reshape(outputs, -1).sum(1).reshape(-1, *trailing)
     offsets = combine(graph, "mul", operator.mul, Tensor.constant(sums, "int32"), zero)
     if in_one_word:

@@ -6,16 +6,18 @@ import numpy as np
 
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.frontend.node import Converter, OnnxNode
-from tvmrun.compiler.frontend.quantised import byte_product
+from tvmrun.compiler.frontend.quantised import byte_product, spread_of
 from tvmrun.compiler.frontend.window import read_window
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import tir
 from tvmrun.kernels.convolution import FEW_CHANNELS, Convolution
 from tvmrun.kernels.depthwise import Depthwise
-from tvmrun.kernels.integer import has_dot_products
-from tvmrun.kernels.sizes import describe, is_static
+from tvmrun.kernels.dot_products import has_dot_products
+from tvmrun.kernels.sizes import describe, is_static, product
 from tvmrun.kernels.target import host_target, with_dot_products
 from tvmrun.kernels.window import Window
+
+FEW_PIXELS = 100
 
 
 def convolve(
@@ -39,7 +41,7 @@ def convolve(
         return graph.reshape(convolve(graph, x, weights, bias, window, groups), shape)
     if weights.data is not None and x.rank == 4 and 1 < groups == filters == channels:
         result = graph.emit(Depthwise(window), [weights, x], shape)
-    elif _suits_bytes(weights, window, groups) and (
+    elif _suits_bytes(x, weights, window, groups) and (
         exact := byte_product(graph, Convolution(window, 1), x, weights, tuple(shape))
     ):
         result = exact
@@ -51,9 +53,16 @@ def convolve(
     return graph.elementwise("add", operator.add, result, graph.reshape(bias, [filters, *[1] * (x.rank - 2)]))
 
 
-def _suits_bytes(weights: Tensor, window: Window, groups: int) -> bool:
-    """Without a dot product of bytes, Winograd's method on floats beats a direct product of integers."""
-    direct = (max(window.taps) == 1 or max(window.strides) > 1) and weights.shape[1] >= FEW_CHANNELS
+def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int) -> bool:
+    """Without a dot product of bytes, Winograd's method on floats beats a direct product of integers.
+
+    On few pixels it gains too little to beat short sums.
+    """
+    pixels = product([x.shape[0], *x.shape[2:]])
+    is_small = is_static(pixels) and pixels <= FEW_PIXELS and spread_of(x) == "near zero"
+    direct = (max(window.taps) == 1 or max(window.strides) > 1 or is_small) and weights.shape[
+        1
+    ] >= FEW_CHANNELS
     return groups == 1 and (
         weights.dtype == "int32" or direct or has_dot_products(with_dot_products(host_target()))
     )

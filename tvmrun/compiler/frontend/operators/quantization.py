@@ -162,9 +162,10 @@ def _qlinear_matmul(node: OnnxNode) -> Tensor:
 
 
 def _qlinear_conv(node: OnnxNode) -> Tensor:
-    return _requantize(
-        node, _convolve(node, _operand(node, 0, 2, 1), _operand(node, 3, 5, 0), node.optional(8)), 1, 1
-    )
+    x = _operand(node, 0, 2, 1)
+    if isinstance(x, Quantised):
+        x.step = node[1]
+    return _requantize(node, _convolve(node, x, _operand(node, 3, 5, 0), node.optional(8)), 1, 1)
 
 
 CONVERTERS: dict[str, Converter] = {

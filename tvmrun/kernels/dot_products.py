@@ -1,0 +1,82 @@
+"""x86's products of the bytes or halves in each 32-bit word, and their meaning in plain instructions."""
+
+from collections.abc import Mapping
+
+from tvm import tirx
+
+from tvmrun.kernels import tir
+from tvmrun.kernels.sizes import Expr
+from tvmrun.kernels.target import Target
+
+# By words in a vector: the feature that it needs, and LLVM's name.
+_OF_HALVES = {
+    4: ("sse4_1", "sse2.pmadd.wd"),
+    8: ("avx2", "avx2.pmadd.wd"),
+    16: ("avx512bw", "avx512.pmaddw.d.512"),
+}
+_OF_BYTES = {
+    4: ("ssse3", "ssse3.pmadd.ub.sw.128"),
+    8: ("avx2", "avx2.pmadd.ub.sw"),
+    16: ("avx512bw", "avx512.pmaddubs.w.512"),
+}
+
+
+def has_dot_products(target: Target) -> bool:
+    return any("vnni" in name for name in target.extensions)
+
+
+def _native(names: Mapping[int, tuple[str, str]], target: Target, lanes: int) -> str | None:
+    feature, name = names[lanes]
+    return f"llvm.x86.{name}" if feature in target.features else None
+
+
+def _parts_of(words: Expr, parts: int) -> Expr:
+    return tirx.reinterpret(f"int{32 // parts}x{parts * tir.lanes_of(words)}", words)
+
+
+def halves_of(words: Expr, dtype: str = "uint16") -> Expr:
+    """Unsigned by default, since TVM tells LLVM that signed sums never wrap."""
+    return tirx.reinterpret(f"{dtype}x{2 * tir.lanes_of(words)}", words)
+
+
+def words_of(halves: Expr) -> Expr:
+    return tirx.reinterpret(f"int32x{tir.lanes_of(halves) // 2}", halves)
+
+
+def byte_of(words: Expr, odd: int, dtype: str) -> Expr:
+    """The words, with one byte of each half widened to fill it as `dtype`."""
+    halves = halves_of(words, dtype)
+    eight = tir.like(halves, 8)
+    return words_of((halves if odd else halves << eight) >> eight)
+
+
+def add_products_of_halves(total: Expr, *pair: Expr) -> Expr:
+    """In plain instructions."""
+    a, b = (tir.reinterpret(words, "int32") for words in pair)
+    return total + ((a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16))
+
+
+def add_products(target: Target, parts: int, total: Expr, *pair: Expr) -> Expr:
+    """To each word, those of its two or four parts. A left byte is unsigned; all else is signed."""
+    lanes, operands = tir.lanes_of(total), [_parts_of(words, parts) for words in pair]
+    if has_dot_products(target):
+        name = f"llvm.x86.avx512.vpdp{'busd' if parts == 4 else 'wssd'}.{32 * lanes}"
+        return tirx.call_llvm_pure_intrin(total.ty, name, total, *operands)
+    assert parts == 2
+    if native := _native(_OF_HALVES, target, lanes):
+        return total + tirx.call_llvm_pure_intrin(total.ty, native, *operands)
+    return add_products_of_halves(total, *pair)
+
+
+def add_byte_pairs(target: Target, total: Expr, left: Expr, right: Expr) -> Expr:
+    """To each half of a word, the products of its two bytes. Their sum must fit; the total may wrap."""
+    if native := _native(_OF_BYTES, target, tir.lanes_of(total)):
+        pairs = tirx.call_llvm_pure_intrin(
+            halves_of(total).ty, native, _parts_of(left, 4), _parts_of(right, 4)
+        )
+    else:
+        even, odd = (
+            halves_of(byte_of(left, at, "uint16")) * halves_of(byte_of(right, at, "int16")) for at in range(2)
+        )
+        pairs = even + odd
+    return words_of(halves_of(total) + pairs)
