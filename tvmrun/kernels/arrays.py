@@ -261,6 +261,13 @@ class FusedOutput(Array):
     def __init__(self, output: Array, apply: Callable[..., Expr], operands: Sequence[Array]) -> None:
         super().__init__(output.layout)
         self._output, self._apply, self._operands = output, apply, operands
+        if isinstance(output, FusedOutput):  # as one function, so that LLVM can simplify across the two
+
+            def both(value: Expr, *others: Expr) -> Expr:
+                first = tir.spread(apply(value, *others[: len(operands)]), tir.lanes_of(value))
+                return output._apply(tir.let(first), *others[len(operands) :])
+
+            self._output, self._apply, self._operands = output._output, both, [*operands, *output._operands]
 
     @property
     def layouts(self) -> list[Layout]:

@@ -101,11 +101,14 @@ def round_even(x: Expr) -> Expr:
     return tir.intrinsic("nearbyint", x)
 
 
-def in_low_bits(x: Expr) -> Expr:
-    """An int32 whose low 22 bits are those of the nearest whole number, ties to even. One instruction."""
+def in_low_bits(x: Expr, whole: Expr) -> Expr:
+    """An int32 whose low 22 bits are those of `whole` plus the whole number nearest x, ties to even.
+
+    It adds floats, since LLVM would pack a sum of integers into bytes even where the next step unpacks them.
+    """
     if tir.dtype_of(x) == "float64":
-        return tir.cast(round_even(x), "int32")
-    return tir.reinterpret(x + like(x, ROUNDER), "int32")
+        return tir.cast(round_even(x) + whole, "int32")
+    return tir.reinterpret(let(x + like(x, ROUNDER)) + whole, "int32")
 
 
 def sqrt(x: Expr) -> Expr:

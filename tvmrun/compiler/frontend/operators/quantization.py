@@ -75,9 +75,9 @@ def to_integers(graph: Builder, scaled: Tensor, zero: Tensor | None, declared: s
         return Signed(graph, to_integers(graph, scaled, _shifted(graph, zero, scaled.dtype), "uint8"))
 
     def quantize(value: Expr, offset: Expr) -> Expr:
-        low, high = (tir.like(value, int(limit)) - offset for limit in (info.min, info.max))
-        nearest = math.in_low_bits(math.at_most(math.at_least(low, value), high))
-        return tir.cast(nearest + tir.cast(offset, "int32"), wide)
+        # LLVM would take two instructions for a limit of exactly zero.
+        low, high = (tir.like(value, limit) - offset for limit in (int(info.min) - 0.25, int(info.max)))
+        return tir.cast(math.in_low_bits(math.at_most(math.at_least(low, value), high), offset), wide)
 
     return declare(graph.elementwise("quantize", quantize, scaled, zero, dtype=wide), declared)
 
