@@ -7,7 +7,7 @@ import pytest
 
 import tvmrun
 from tests.models import assert_close, random, reference, save_model
-from tvmrun.kernels.target import host_target, with_dot_products
+from tvmrun.kernels.target import host_target
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def model(tmp_path):
 def test_fewer_bits_are_used_and_their_error_is_recorded(model, precision):
     batches = random(3, 24, 256)
     loaded = tvmrun.load(tvmrun.compile(model, precision=precision, sample={"x": batches.reshape(-1, 256)}))
-    bytes_ = precision == "int8" and with_dot_products(host_target()).extensions
+    bytes_ = precision == "int8" and host_target().machine == "x86_64"
     assert all(("int8" if bytes_ else "int16") in layer.kernel for layer in loaded.variant.layers)
     pairs = [(loaded(x), reference(model, {"x": x})[0]) for x in batches]
     worst = max(np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs)

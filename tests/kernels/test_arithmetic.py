@@ -1,5 +1,6 @@
 """The paired and the integer products, on inputs chosen to upset their scaling."""
 
+import dataclasses
 import random as randomness
 
 import numpy as np
@@ -12,12 +13,19 @@ from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import methods
 from tvmrun.kernels.convolution import Convolution
 from tvmrun.kernels.matmul import MatMul
+from tvmrun.kernels.runs import Runs
 from tvmrun.kernels.target import TARGETS, host_target, with_dot_products
 from tvmrun.kernels.window import Window
 
 each_arithmetic = pytest.mark.parametrize(
     ("number", "tolerance"),
-    [(methods.PAIRED, 2e-5), (methods.INT16, 2e-3), (methods.PAIRED_INT16, 2e-3), (methods.INT8, 4e-2)],
+    [
+        (methods.PAIRED, 2e-5),
+        (methods.INT16, 2e-3),
+        (methods.PAIRED_INT16, 2e-3),
+        (methods.INT8, 4e-2),
+        (methods.SHORT_INT8, 4e-2),
+    ],
 )
 both_targets = pytest.mark.parametrize(
     "target", ["x86-64-v3", "x86-64-v4", "x86-64-v3+vnni", "x86-64-v4+vnni"]
@@ -29,6 +37,8 @@ def target_for(name, number=methods.PLAIN):
     target = runnable(base) if base == name else with_dot_products(TARGETS[base])
     if not target.extensions and (base != name or number in (methods.INT8, methods.PAIRED_INT16)):
         pytest.skip("it has no dot product of bytes")
+    if number == methods.SHORT_INT8:
+        return dataclasses.replace(target, extensions=())
     return target
 
 
@@ -73,10 +83,20 @@ def test_int16_sums_cannot_overflow(target, number):
 
 
 @both_targets
+@pytest.mark.parametrize("depth", [64, 1000])
+def test_short_runs_of_floats_cannot_overflow(target, depth):
+    """Each row follows one column, so its sums are as large as their lengths allow."""
+    weights = np.sign(random(depth, 16))
+    weights[:, :8] *= np.abs(random(depth, 8))
+    x = np.float32([*weights.T, *-weights.T])
+    assert_close(load_matmul(weights, methods.SHORT_INT8, target)(x), x @ weights, 4e-2)
+
+
+@both_targets
 @each_arithmetic
 @pytest.mark.parametrize("patch", [0, 2, 4])
 def test_convolution(target, number, tolerance, patch):
-    patch *= number != methods.INT8  # which is too coarse for Winograd's method
+    patch *= number not in (methods.INT8, methods.SHORT_INT8)  # which are too coarse for Winograd's method
     window, x, weights = (
         Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)),
         random(2, 76, 9, 11),
@@ -122,19 +142,19 @@ def test_products_of_bytes_are_exact(target, seed):
     np.testing.assert_array_equal(model(x), expected)
 
 
-def bytes_at_the_limit(weights, centre, values):
+def bytes_at_the_limit(weights, runs, centre, values):
     """Rows that follow the weights of one run and column, in sizes on either side of what 16 bits hold."""
     depth, columns = weights.shape
     rows = np.full((1500, depth), centre, "f8")
     for row, size in zip(rows, np.geomspace(0.05, 8, len(rows)), strict=True):
-        start, step = values.integers(depth // 4), values.choice([-(-depth // 32), -(-depth // 64), depth])
+        start, step = values.integers(depth // 4), values.choice([runs, depth])
         run = (np.arange(depth) // 4 - start) % step == 0
         row += run * weights[:, values.integers(columns)] * size * values.choice([-1, 1])
     return np.uint8(rows.clip(0, 255))
 
 
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
-@pytest.mark.parametrize("number", [methods.SHORT, methods.CENTRED, methods.LONG_CENTRED])
+@pytest.mark.parametrize("number", methods.SHORT_SUMS)
 @pytest.mark.parametrize(("depth", "normal"), [(32, (0, 45)), (148, (0, 45)), (652, (0, 45)), (64, (20, 3))])
 def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target, number, depth, normal):
     values = np.random.default_rng(depth)
@@ -146,7 +166,12 @@ def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target,
 
     choose = any_knobs(randomness.Random(depth + number))
     model = load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
+    runs = Runs.of(depth, methods.ARITHMETICS[number].longest).number
     extremes = values.choice(np.uint8([0, 255, 255]), (50, depth))
     level = np.arange(256, dtype="u1").repeat(depth).reshape(-1, depth)  # only a pair can be too large
-    for x in (*(bytes_at_the_limit(weights, centre, values) for centre in (0, 100, 230)), extremes, level):
+    for x in (
+        *(bytes_at_the_limit(weights, runs, centre, values) for centre in (0, 100, 230)),
+        extremes,
+        level,
+    ):
         np.testing.assert_array_equal(model(x), x @ weights)

@@ -80,6 +80,10 @@ class Arithmetic:
     def speed(self, target: Target) -> float:
         return 1.0
 
+    def row_cycles(self, vectors: float) -> float:
+        """To prepare one."""
+        return self.prepares * self.effort * (vectors + 16)
+
     def row_words(self, depth: int, lanes: int) -> int:
         return int(round_up(depth + 2 * self.prepares, lanes))
 

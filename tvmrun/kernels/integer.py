@@ -23,13 +23,16 @@ from tvmrun.kernels.arithmetic import (
 )
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
 from tvmrun.kernels.dot_products import (
+    add_byte_pairs,
     add_products,
     add_products_of_halves,
+    byte_of,
     halves_of,
     has_dot_products,
     words_of,
 )
-from tvmrun.kernels.microkernel import Panel, Tile
+from tvmrun.kernels.microkernel import Loader, Panel, Tile
+from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient, round_up
 from tvmrun.kernels.target import Target
 
@@ -93,12 +96,31 @@ class _Scaled(_Integer):
         self.accumulate(tile := Tile(len(rows), panel, "int32", ways=1), depth, rows)
         return tile
 
-    def _rescaled(self, tile: Tile, depth: int, rows: Sequence[Memory]) -> list[list[Expr]]:
-        row_scale, scale = tile.elements(rows, depth // self.parts), tile.line(depth // self.parts)
-        return [
-            [tir.cast(total, "float32") * scale(v) * row_scale(r) for v, total in enumerate(totals)]
-            for r, totals in enumerate(tile.results())
-        ]
+    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
+        tile, end = self._sums(depth, rows, panel), depth // self.parts
+        return _rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
+
+
+def _rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -> list[list[Expr]]:
+    return [
+        [tir.cast(total, "float32") * scale(v) * row_scale(r) for v, total in enumerate(totals)]
+        for r, totals in enumerate(sums)
+    ]
+
+
+def _bounded(read: Reader, depth: int, factors: Memory, lanes: int) -> tuple[Memory, Expr, Expr]:
+    """A row times its factors; its least value or zero, and its greatest, which a NaN makes infinite."""
+    values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
+    least, most, invalid = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(3))
+
+    def take(at: Lanes, value: Expr) -> None:
+        values[at] = scaled = tir.let(tir.select(at.mask, value * factors[at], 0))
+        least.value, most.value = tirx.Min(scaled, least.value), tirx.Max(scaled, most.value)
+        invalid.value = math.multiply_add(scaled, 0, invalid.value)
+
+    read(take)
+    most.value = tir.select(math.is_nan(invalid.value), np.inf, most.value)
+    return values, tir.fold_lanes(tirx.Min, least.value), tir.fold_lanes(tirx.Max, most.value)
 
 
 @dataclass(frozen=True)
@@ -140,9 +162,6 @@ class Int16(_Scaled):
         unit = tir.let(math.at_least(math.at_least(unit, largest * (1 / self.LARGEST)), 2.0**-126))
         self._pack(row, depth, tir.let(1.0 / unit), tir.like(unit, 0), row, lanes)
         row[depth // 2] = unit
-
-    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        return self._rescaled(self._sums(depth, rows, panel), depth, rows)
 
 
 @dataclass(frozen=True)
@@ -209,33 +228,104 @@ class Int8(_Scaled):
         ), factors
 
     def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
-        values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
-        least, most, invalid = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(3))
-
-        def take(at: Lanes, value: Expr) -> None:
-            values[at] = scaled = tir.let(tir.select(at.mask, value * factors[at], 0))
-            least.value, most.value = tirx.Min(scaled, least.value), tirx.Max(scaled, most.value)
-            invalid.value = math.multiply_add(scaled, 0, invalid.value)
-
-        read(take)
-        most.value = tir.select(math.is_nan(invalid.value), np.inf, most.value)  # a NaN must not be lost
-        low, high = (
-            tir.let(tir.fold_lanes(fold, extreme.value) * (1 / self.STEPS))
-            for fold, extreme in ((tirx.Min, least), (tirx.Max, most))
-        )
+        values, *extremes = _bounded(read, depth, factors, lanes)
+        low, high = (tir.let(extreme * (1 / self.STEPS)) for extreme in extremes)
         row[depth // 4] = unit = tir.let(math.at_least(high - low, 2.0**-126))
         inverse = tir.let(1.0 / unit)
         zero = tir.let(math.round_even(low * inverse * -self.STEPS))
         self._pack(values, depth, inverse, zero, row, lanes)
         row[depth // 4 + 1] = tir.reinterpret(math.convert(zero, "int32"), "float32")
 
-    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        tile = self._sums(depth, rows, panel)
+    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
+        tile = super()._sums(depth, rows, panel)
         zero, sums = tile.elements(rows, depth // 4 + 1), tile.line(depth // 4 + 1)
         tile.update(
             lambda total, r, v: total - tir.reinterpret(zero(r), "int32") * tir.reinterpret(sums(v), "int32")
         )
-        return self._rescaled(tile, depth, rows)
+        return tile
+
+
+@dataclass(frozen=True)
+class ShortInt8(_Scaled):
+    """Rows and columns are scaled so that every run fits 16 bits, whatever the input; see `runs.py`.
+
+    Here the weights are the unsigned bytes. They have seven bits and an offset, so no pair saturates.
+    A run's note is minus the offset's share, from which its sums start; they may wrap on the way.
+    """
+
+    label = "int8"
+    weight_bytes = 1
+    deepest = Int8.deepest
+    effort = 5
+    RUN = 16
+    OFFSET = 64
+    LONGEST_WEIGHTS = 150
+    MARGIN = 3  # that rounding may add to a run's length
+
+    def speed(self, target: Target) -> float:
+        return 2.9
+
+    def row_cycles(self, vectors: float) -> float:
+        """Fewer runs than fill a vector take no less time to measure."""
+        return super().row_cycles(max(vectors, 4 * self.RUN))
+
+    def row_words(self, depth: int, lanes: int) -> int:
+        return int(round_up(Runs.of(depth, self.RUN).last + 1, lanes))
+
+    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
+        *batch, depth, columns = matrices.shape
+        balanced, factors, scales = balance(matrices.reshape(depth, columns))
+        weights = Runs.of(depth, self.RUN).grouped(balanced.reshape(4, -1, columns).swapaxes(0, 1))
+        length = np.sqrt(np.square(weights).sum((1, 3)).max((0, 1)))
+        unit = np.maximum(
+            length / (self.LONGEST_WEIGHTS - self.MARGIN), np.abs(balanced).max(0) / self.OFFSET
+        )
+        unit = np.maximum(unit, 2.0**-30)
+        integers = np.rint(weights / unit).astype("i2").reshape(-1, 4, columns) + self.OFFSET
+        lines = np.concatenate([self._lines(integers)[:, 0], (scales * unit).astype("f4")])
+        return lines.reshape(*batch, -1, columns), factors
+
+    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
+        runs, words = Runs.of(depth, self.RUN), Memory(row.address_of(0), "int32")
+        values, low, high = _bounded(read, depth, factors, lanes)
+        step = tir.let(math.at_least(math.at_least(high, math.negative(low)) * (1 / 127), 2.0**-126))
+        per_step, longest = tir.let(1.0 / step), tir.Local(tir.like(step, 0))
+
+        def measure(at: Lanes) -> None:
+            for half in (0, 2):
+                parts = (
+                    tir.let(values.load(word + byte * runs.words, tir.all_of(inside, at.mask)) * per_step)
+                    for word, inside in runs.slices(at)
+                    for byte in (half, half + 1)
+                )
+                squares = functools.reduce(tirx.Add, (part * part for part in parts))
+                longest.value = tirx.Max(tir.fold_lanes(tirx.Max, squares), longest.value)
+
+        def make_signed(at: Lanes) -> None:
+            total = tir.constant(0, "uint16", 2 * at.count)
+            for word, _ in runs.slices(at):
+                words[word] = signed = tir.let(words[word] ^ ~0x7F7F7F7F)
+                for odd in range(2):
+                    total -= halves_of(byte_of(signed, odd, "int16"))
+            words[at + runs.notes] = words_of(total * tir.like(total, self.OFFSET))
+
+        runs.for_lanes(lanes, measure)
+        allowed = LARGEST_SUM // self.LONGEST_WEIGHTS - self.MARGIN
+        row[runs.last] = unit = tir.let(step * math.at_least(math.sqrt(longest.value) * (1 / allowed), 1))
+        self._pack(values, depth, tir.let(1.0 / unit), tir.like(unit, 128), row, lanes)
+        runs.for_lanes(lanes, make_signed)
+
+    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
+        runs = Runs.of(depth, self.RUN)
+        totals = Totals(runs, rows, panel)
+
+        def add_run(run: Size) -> None:
+            tile, notes = totals.new_tile(), totals.elements(runs.notes + run)
+            tile.update(lambda _, row, __: notes(row))
+            totals.add_short(run, tile, lambda total, a, b: add_byte_pairs(panel.target, total, b, a))
+
+        sums, units = totals.sweep(add_run, lambda *_: 0), totals.elements(runs.last)
+        return _rescaled(sums, lambda row: tir.reinterpret(units(row), "float32"), totals.line(runs.number))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
-from tvmrun.kernels.integer import Bytes, Int8, Int16, PairedInt16, WideBytes
+from tvmrun.kernels.integer import Bytes, Int8, Int16, PairedInt16, ShortInt8, WideBytes
 from tvmrun.kernels.short_sums import ShortSums
 from tvmrun.kernels.target import Target
 
@@ -14,9 +14,11 @@ from tvmrun.kernels.target import Target
 type Spread = Literal["near zero", "near their mean", "anywhere"]
 
 LEAST_DEPTH = 32  # below this, preparing a row never pays
-NARROW_WEIGHTS = 24  # as a root mean square; those of seven bits are under it
+# By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
+WIDEST_WEIGHTS = {4: 128, 8: 30, 16: 24}
 
-ARITHMETICS: tuple[Arithmetic, ...] = (
+_SHORT_SUMS = [ShortSums(centred, longest) for centred in (False, True) for longest in WIDEST_WEIGHTS]
+ARITHMETICS = (
     Arithmetic(),
     Paired(),
     PairedInt16(),
@@ -24,20 +26,18 @@ ARITHMETICS: tuple[Arithmetic, ...] = (
     Int8(),
     WideBytes(),
     Bytes(),
+    ShortInt8(),
+    *_SHORT_SUMS,
 )
-ARITHMETICS += (ShortSums(), ShortSums(centred=True), ShortSums(centred=True, longest=16))
-PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT, CENTRED, LONG_CENTRED = range(
-    len(ARITHMETICS)
-)
+PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, *SHORT_SUMS = range(len(ARITHMETICS))
 _NAMES = {
     PAIRED: " dense",
     INT16: " 16bit",
     INT8: " 8bit",
     WIDE_BYTES: " wide-bytes",
     BYTES: " bytes",
-    SHORT: " short-sums",
-    CENTRED: " centred-sums",
-    LONG_CENTRED: " long-centred-sums",
+    SHORT_INT8: " short-8bit",
+    **{ARITHMETICS.index(x): f" {'centred-' * x.centred}runs{x.longest}" for x in _SHORT_SUMS},
 }
 
 
@@ -48,9 +48,9 @@ def _for_bytes(weights: Matrices, target: Target, spread: Spread) -> tuple[int, 
         return (BYTES,)
     if spread == "anywhere" or target.machine != "x86_64" or len(weights) < LEAST_DEPTH:
         return (WIDE_BYTES,)
-    if spread == "near zero":
-        return (WIDE_BYTES, SHORT)
-    return (WIDE_BYTES, LONG_CENTRED if np.square(weights).mean() <= NARROW_WEIGHTS**2 else CENTRED)
+    width, centred = np.sqrt(np.square(weights).mean()), spread == "near their mean"
+    suited = (x for x in _SHORT_SUMS if x.centred == centred and width <= WIDEST_WEIGHTS[x.longest])
+    return (WIDE_BYTES, *map(ARITHMETICS.index, suited))
 
 
 def available(
@@ -72,9 +72,10 @@ def available(
     if weights.dtype != np.float32 or channels < LEAST_DEPTH or not is_dense(weights):
         return (PLAIN,)
     halves = bits <= 16 and channels % 2 == 0 and len(weights) <= Int16.deepest
-    quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and has_dot_products(target)
+    quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and target.machine == "x86_64"
+    eight = INT8 if has_dot_products(target) else SHORT_INT8
     pairs = halves and channels >= 2 * LEAST_DEPTH and has_dot_products(target)
-    return (PLAIN, PAIRED, *[PAIRED_INT16] * pairs, *[INT16] * halves, *[INT8] * quarters)
+    return (PLAIN, PAIRED, *[PAIRED_INT16] * pairs, *[INT16] * halves, *[eight] * quarters)
 
 
 def describe(arithmetics: tuple[int, ...]) -> str:

@@ -117,8 +117,7 @@ class Problem:
 
     def scaling(self, knobs: Knobs) -> float:
         """Cycles that the arithmetic takes to prepare every row."""
-        method = ARITHMETICS[knobs["arithmetic"]]
-        return self.batches * self.rows * method.prepares * method.effort * (self.depth / self.lanes + 16)
+        return self.batches * self.rows * ARITHMETICS[knobs["arithmetic"]].row_cycles(self.depth / self.lanes)
 
     def weight_bytes(self, knobs: Knobs) -> int:
         return ARITHMETICS[knobs["arithmetic"]].weight_bytes * self.batches * self.depth * self.columns
