@@ -159,12 +159,12 @@ def bytes_at_the_limit(weights, runs, centre, values):
 def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target, number, depth, normal):
     values = np.random.default_rng(depth)
     weights = np.int32(values.normal(*normal, (depth, 21)).clip(-128, 127))
-    monkeypatch.setattr(methods, "available", lambda *_: (number,))
+    monkeypatch.setattr(methods, "available", lambda *_: (methods.WIDE_BYTES, number))
 
     def build(graph, x):
         return graph.emit(MatMul(), [x, Tensor.constant(weights)], [x.shape[0], 21], "int32")
 
-    choose = any_knobs(randomness.Random(depth + number))
+    choose = any_knobs(randomness.Random(depth + number), lambda knobs: knobs["arithmetic"] == number)
     model = load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
     runs = Runs.of(depth, methods.ARITHMETICS[number].longest).number
     extremes = values.choice(np.uint8([0, 255, 255]), (50, depth))

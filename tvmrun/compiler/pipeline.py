@@ -9,6 +9,7 @@ from tvmrun.compiler.passes.fuse_attention import fuse_attention
 from tvmrun.compiler.passes.fuse_convolutions import fuse_expansion, fuse_pooling
 from tvmrun.compiler.passes.fuse_elementwise import fuse_elementwise
 from tvmrun.compiler.passes.fuse_epilogues import fuse_epilogue
+from tvmrun.compiler.passes.mark_zeros import mark_zeros
 from tvmrun.compiler.passes.move_gates import move_gate
 from tvmrun.compiler.passes.sink_reshapes import sink_reshape
 from tvmrun.kernels.target import Target
@@ -19,6 +20,7 @@ PASSES: list[Pass] = [
     each_node(fold_requantisation),
     each_node(fold_scale),
     each_node(move_gate),
+    mark_zeros,
     fuse_elementwise,
     each_node(fuse_epilogue),
 ]

@@ -71,6 +71,8 @@ class Arithmetic:
     prepares: ClassVar[bool] = False
     weight_bytes: ClassVar[int] = 4  # of those that take a float's place
     effort: ClassVar[int] = 5  # cycles that preparing takes for each vector
+    PIECE_BYTES: ClassVar[int] = 1 << 62  # of a panel, that tiles share before they go on
+    varies: ClassVar[bool] = False  # whether its time depends on the data
     sums: ClassVar[str | None] = None  # their type, unless it is the weights'
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
@@ -78,6 +80,10 @@ class Arithmetic:
         return rows * vectors + min(rows, vectors) + 1 <= target.registers
 
     def speed(self, target: Target) -> float:
+        return 1.0
+
+    def share(self, rows: float, depth: int) -> float:
+        """Of the depth, that a tile of so many rows is expected to multiply."""
         return 1.0
 
     def row_cycles(self, vectors: float) -> float:
@@ -102,6 +108,31 @@ class Arithmetic:
     def accumulate(self, tile: Tile, depth: Size, rows: Sequence[Memory], stride: Size = 1) -> None:
         """Add the products of rows that need no preparing."""
         tile.accumulate(depth, rows, stride)
+
+
+@dataclass(frozen=True)
+class Sparse(Arithmetic):
+    """Plain, but only at depths where some row of the tile is not zero; see `sparse.py`."""
+
+    label = "sparse"
+    varies = True
+    GROUP: ClassVar[int] = 8  # depths that are tested at once
+    PIECE_BYTES: ClassVar[int] = 16 << 10
+    DEEPEST: ClassVar[int] = 1 << 16  # a task keeps a byte for each depth and tile
+
+    def fits(self, target: Target, rows: int, vectors: int) -> bool:
+        return rows <= 4 and super().fits(target, rows, vectors)
+
+    def speed(self, target: Target) -> float:
+        """It is left to tuning where the paired product pays, since that gains on any input."""
+        return 0.9 if target.paired_speed < 1 else 0.7
+
+    def share(self, rows: float, depth: int) -> float:
+        """A little over what trained ResNets show. Their deepest layers are the sparsest."""
+        return float(1 - 0.45 * rows**-0.4) * (0.8 if depth >= 2048 else 1)
+
+    def row_cycles(self, vectors: float) -> float:
+        return 2.5 * vectors + 8
 
 
 def reader(source: Memory, depth: int, lanes: int) -> Reader:

@@ -119,14 +119,13 @@ class Blocks:
         self._row_blocks = Split(self.tiles.count, kernel.knobs["block"])
         self._column_blocks = Split(panels, kernel.knobs["panels"])
         self.most_panels = self._column_blocks.longest
-        self.most_rows = self.tiles.most * self._row_blocks.longest
+        self.most_tiles = self._row_blocks.longest
+        self.most_rows = self.tiles.most * self.most_tiles
         if is_static(rows):
             self.most_rows = min(self.most_rows, rows)
 
     def lookahead(self, task: Task, distance: Size, turn: Size) -> Lookahead:
-        return Lookahead(
-            distance, turn, self._row_blocks.longest if is_static(self._rows) else task.tile_count
-        )
+        return Lookahead(distance, turn, self.most_tiles if is_static(self._rows) else task.tile_count)
 
     @contextmanager
     def stage(self, work: Size, preparation: Preparation | None = None) -> Iterator[Task]:

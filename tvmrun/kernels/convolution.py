@@ -11,13 +11,14 @@ import numpy as np
 
 from tvmrun.kernels import methods, team_tiling, tiling, tir, winograd, winograd_tiling
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, all_within
-from tvmrun.kernels.gemm import Operand, Product
+from tvmrun.kernels.gemm import Operand
 from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, channels_last
 from tvmrun.kernels.mapping import fill
 from tvmrun.kernels.microkernel import lanes_for
 from tvmrun.kernels.sizes import Expr, Size, describe, estimate, is_static, is_zero, unravel, unwrap
+from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import Margins, TeamProduct
 from tvmrun.kernels.window import Window
@@ -75,7 +76,8 @@ class Convolution(Op):
         matrix = (
             weights.data.reshape(filters, -1).T if weights.data is not None and self.groups == 1 else None
         )
-        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, self.spread)
+        spread = "anywhere" if self.pooled and self.spread == "often zero" else self.spread
+        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, spread)
         direct = tiling.Problem(
             target,
             threads,
@@ -144,7 +146,7 @@ class Convolution(Op):
         if kernel.target.teams:
             TeamProduct(kernel, left, right, locate, margins).build()
             return
-        Product(kernel, left, right, locate, 4 if self.pooled else 1).build()
+        build_product(kernel, left, right, locate, 4 if self.pooled else 1)
         kernel.name = tiling.kernel_name("conv", kernel.knobs) + "+maxpool" * self.pooled
 
     def _margins(self, image: Array, output: Array) -> Margins:
@@ -181,7 +183,8 @@ def _space(workload: str, problems: Mapping[tuple[int, ...], tiling.Problem], is
     )
     values = (tuple(sorted(set(column))) for column in zip(*problems, strict=True))
     choices = tiling.CHOICES | dict(zip(METHOD_KNOBS, values, strict=True))
-    return Space(workload, choices, min(candidates, key=cost), is_legal, cost)
+    rivals = [{**knobs, **dict.fromkeys(METHOD_KNOBS, 0)} for knobs in tiling.rival_knobs(problems[direct])]
+    return Space(workload, choices, min(candidates, key=cost), is_legal, cost, rivals)
 
 
 def _by_group(weights: Layout, groups: int) -> Layout:

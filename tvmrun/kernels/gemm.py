@@ -185,20 +185,32 @@ class Product:
             self.arithmetic.accumulate(tile, self.run, [row.at(offset) for row in rows], self.stride)
         return tile.results()
 
-    def _tile(self, task: Task, panel: Panel, vectors: list[Lanes], start: Size, height: int) -> None:
-        def unit(at: Size) -> Size:
-            return start + at if is_static(self.units) else tir.let(minimum(start + at, self.units - 1))
-
-        def store(at: Size, values: list[Expr]) -> None:
-            row = unit(at)
-            store_all(self.kernel.outputs[0], [self.locate(task.batch, row, v) for v in vectors], values)
-
+    def _prefetch_outputs(self, task: Task, vectors: list[Lanes], start: Size, height: int) -> None:
         with tir.loop(height) as at:
             for vector in vectors[:: CACHE_LINE // (4 * self.lanes)]:
-                self.kernel.outputs[0].prefetch(self.locate(task.batch, unit(at), vector))
-        results = self._multiply(task, [unit(at) for at in range(height)], panel)
+                self.kernel.outputs[0].prefetch(self.locate(task.batch, self._unit(start, at), vector))
+
+    def _unit(self, start: Size, at: Size) -> Size:
+        """Where the number of rows is open, a last tile repeats the last of them."""
+        return start + at if is_static(self.units) else tir.let(minimum(start + at, self.units - 1))
+
+    def _store(
+        self, task: Task, vectors: list[Lanes], start: Size, results: Sequence[Sequence[Expr]]
+    ) -> None:
+        def store(at: Size, values: list[Expr]) -> None:
+            row = self._unit(start, at)
+            store_all(self.kernel.outputs[0], [self.locate(task.batch, row, v) for v in vectors], values)
+
         by_unit = (results[at : at + self.group] for at in range(0, len(results), self.group))
         drain([list(itertools.chain(*rows)) for rows in by_unit], store)
+
+    def _begin(self, task: Task) -> None:
+        """What a task does before its first panel."""
+
+    def _tile(self, task: Task, panel: Panel, vectors: list[Lanes], start: Size, height: int) -> None:
+        self._prefetch_outputs(task, vectors, start, height)
+        units = [self._unit(start, at) for at in range(height)]
+        self._store(task, vectors, start, self._multiply(task, units, panel))
 
     def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
         tiles, panel_bytes = (
@@ -223,7 +235,9 @@ class Product:
     def build(self) -> None:
         work = quotient(self.kernel.flops, 4 * self.lanes) + quotient(self.columns * self.depth, 4)
         preparation = Preparation(self._prepare, self.row_pitch * self.group) if self.factors else None
-        with self.blocks.stage(work, preparation) as task, tir.loop(*task.panels) as number:
-            memory = panels_for(self.packed, self.right, task.batch)(number)
-            sweep = functools.partial(self._sweep, task, memory)
-            for_panel(number, self.columns, self.kernel.knobs["vectors"], self.lanes, sweep)
+        with self.blocks.stage(work, preparation) as task:
+            self._begin(task)
+            with tir.loop(*task.panels) as number:
+                memory = panels_for(self.packed, self.right, task.batch)(number)
+                sweep = functools.partial(self._sweep, task, memory)
+                for_panel(number, self.columns, self.kernel.knobs["vectors"], self.lanes, sweep)

@@ -28,6 +28,12 @@ define linkonce_odr i32 @tvmrun_evict() alwaysinline {{
   call void asm sideeffect "", "{clobbers}"()
   ret i32 0
 }}
+define linkonce_odr i64 @tvmrun_nonzero(<8 x i32> %words) alwaysinline {{
+  %set = icmp ne <8 x i32> %words, zeroinitializer
+  %bits = bitcast <8 x i1> %set to i8
+  %word = zext i8 %bits to i64
+  ret i64 %word
+}}
 define linkonce_odr i32 @tvmrun_pause() alwaysinline {{
   call void asm sideeffect "{pause}", ""()
   ret i32 0
@@ -63,6 +69,11 @@ def atomic_add(address: Expr, amount: int) -> Expr:
 def call_at(address: Expr, *words: Size) -> None:
     """Call the function at an address with five words."""
     builder.evaluate(tirx.call_extern("int32", "tvmrun_call", address, *map(as_expr, words)))
+
+
+def nonzero_mask(words: Expr) -> Expr:
+    """A bit for each of eight int32, in an int64."""
+    return builder.bind(tirx.call_extern("int64", "tvmrun_nonzero", words))
 
 
 def pause() -> None:

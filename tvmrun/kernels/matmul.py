@@ -7,12 +7,13 @@ import numpy as np
 
 from tvmrun.kernels import methods, team_tiling, tiling
 from tvmrun.kernels.arrays import Index, Lanes
-from tvmrun.kernels.gemm import Operand, Product
+from tvmrun.kernels.gemm import Operand
 from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.knobs import Space
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.microkernel import lanes_for
 from tvmrun.kernels.sizes import Size, describe, is_static, product
+from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import TeamProduct
 
@@ -51,10 +52,12 @@ class MatMul(Op):
     Their types are the same, or else uint8 and constant int32 of nine bits, with a depth in fours.
     """
 
+    spread: methods.Spread = "near their mean"
     takes_epilogue = True
 
     def unit_axes(self, inputs: Sequence[Layout]) -> Mapping[int, int]:
-        return {0: inputs[0].rank - 1} if inputs[0].dtype != inputs[1].dtype else {}
+        in_vectors = inputs[0].dtype != inputs[1].dtype or self.spread == "often zero"
+        return {0: inputs[0].rank - 1} if in_vectors else {}
 
     def space(self, inputs: Sequence[Layout], target: Target, threads: int, bits: int) -> Space:
         left, right = inputs
@@ -66,11 +69,13 @@ class MatMul(Op):
             sizes = (problem.batches, problem.rows, problem.columns, 1, problem.depth)
             return team_tiling.Problem(*sizes).space(workload)
         matrix = right.data if right.rank == 2 else None
-        arithmetics = methods.available(left.dtype, matrix, problem.depth, target, bits, "near their mean")
+        arithmetics = methods.available(left.dtype, matrix, problem.depth, target, bits, self.spread)
         problem = replace(problem, arithmetics=arithmetics)
         workload += methods.describe(problem.arithmetics)
         default = tiling.default_knobs(problem)
-        return Space(workload, tiling.CHOICES, default, problem.is_legal, problem.cost)
+        return Space(
+            workload, tiling.CHOICES, default, problem.is_legal, problem.cost, tiling.rival_knobs(problem)
+        )
 
     def build(self, kernel: Kernel) -> None:
         a, b = kernel.inputs
@@ -87,5 +92,5 @@ class MatMul(Op):
         if kernel.target.teams:
             TeamProduct(kernel, left, right, locate).build()
             return
-        Product(kernel, left, right, locate).build()
+        build_product(kernel, left, right, locate)
         kernel.name = tiling.kernel_name("matmul", kernel.knobs)

@@ -4,14 +4,14 @@ from typing import Literal
 
 import numpy as np
 
-from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, is_dense
+from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.integer import Bytes, Int8, Int16, PairedInt16, ShortInt8, WideBytes
 from tvmrun.kernels.short_sums import ShortSums
 from tvmrun.kernels.target import Target
 
-# Where most bytes of a quantised tensor are expected. It affects speed only.
-type Spread = Literal["near zero", "near their mean", "anywhere"]
+# What a left operand's values are expected to be like. It affects speed only.
+type Spread = Literal["often zero", "near zero", "near their mean", "anywhere"]
 
 LEAST_DEPTH = 32  # below this, preparing a row never pays
 # By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
@@ -27,9 +27,12 @@ ARITHMETICS = (
     WideBytes(),
     Bytes(),
     ShortInt8(),
+    Sparse(),
     *_SHORT_SUMS,
 )
-PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, *SHORT_SUMS = range(len(ARITHMETICS))
+PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE, *SHORT_SUMS = range(
+    len(ARITHMETICS)
+)
 _NAMES = {
     PAIRED: " dense",
     INT16: " 16bit",
@@ -46,7 +49,11 @@ def _for_bytes(weights: Matrices, target: Target, spread: Spread) -> tuple[int, 
         return (WIDE_BYTES,)
     if has_dot_products(target):
         return (BYTES,)
-    if spread == "anywhere" or target.machine != "x86_64" or len(weights) < LEAST_DEPTH:
+    if (
+        spread not in ("near zero", "near their mean")
+        or target.machine != "x86_64"
+        or len(weights) < LEAST_DEPTH
+    ):
         return (WIDE_BYTES,)
     width, centred = np.sqrt(np.square(weights).mean()), spread == "near their mean"
     suited = (x for x in _SHORT_SUMS if x.centred == centred and width <= WIDEST_WEIGHTS[x.longest])
@@ -69,15 +76,19 @@ def available(
         return (PLAIN,)
     if dtype == "uint8" and weights.dtype == np.int32:
         return _for_bytes(weights, target, spread)
-    if weights.dtype != np.float32 or channels < LEAST_DEPTH or not is_dense(weights):
+    if weights.dtype != np.float32 or channels < LEAST_DEPTH:
         return (PLAIN,)
+    skips = spread == "often zero" and channels % Sparse.GROUP == 0 and len(weights) <= Sparse.DEEPEST
+    plain = (PLAIN, SPARSE) if skips and np.isfinite(weights).all() else (PLAIN,)
+    if not is_dense(weights):
+        return plain
     halves = bits <= 16 and channels % 2 == 0 and len(weights) <= Int16.deepest
     quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and target.machine == "x86_64"
     eight = INT8 if has_dot_products(target) else SHORT_INT8
     pairs = halves and channels >= 2 * LEAST_DEPTH and has_dot_products(target)
-    return (PLAIN, PAIRED, *[PAIRED_INT16] * pairs, *[INT16] * halves, *[eight] * quarters)
+    return (*plain, PAIRED, *[PAIRED_INT16] * pairs, *[INT16] * halves, *[eight] * quarters)
 
 
 def describe(arithmetics: tuple[int, ...]) -> str:
     """For a workload's key, since they decide which knobs are legal."""
-    return _NAMES.get(max(arithmetics), "")
+    return _NAMES.get(max(set(arithmetics) - {SPARSE}), "") + " rectified" * (SPARSE in arithmetics)

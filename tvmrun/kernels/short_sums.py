@@ -51,6 +51,7 @@ class ShortSums(Bytes):
     centred: bool
     longest: int  # words in a run
     prepares = True
+    varies = True
     effort = 1
 
     def speed(self, target: Target) -> float:

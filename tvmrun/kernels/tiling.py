@@ -5,8 +5,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tvmrun.kernels.arithmetic import Sparse
 from tvmrun.kernels.knobs import Knobs
 from tvmrun.kernels.methods import ARITHMETICS, PLAIN
 from tvmrun.kernels.microkernel import SUMS_IN_FLIGHT
@@ -107,11 +108,12 @@ class Problem:
         whole, rest = divmod(math.ceil(self.columns / self.lanes), knobs["vectors"])
         for vectors, count in ((knobs["vectors"], whole), (rest, bool(rest))):
             sums = height * vectors
-            step = max(sums / 2, (height + vectors) / 1.8, SUMS_IN_FLIGHT / 2 * (sums > 4)) + 0.1 * (
-                height + vectors
-            )
+            latency = SUMS_IN_FLIGHT / 2 * (sums > 4 or isinstance(method, Sparse))
+            step = max(sums / 2, (height + vectors) / 1.8, latency) + 0.1 * (height + vectors)
             total += count * (
-                step * self.depth / method.speed(self.target) + sums * (1 + 2 * method.prepares) + 10
+                step * self.depth * method.share(height, self.depth) / method.speed(self.target)
+                + sums * (1 + 2 * method.prepares)
+                + 10
             )
         return self.batches * self.row_tiles(knobs) * total
 
@@ -138,10 +140,11 @@ class Problem:
         panel_bytes = method.weight_bytes * self.depth * knobs["vectors"] * self.lanes
         kept = panel_bytes * min(knobs["panels"] if knobs["by_columns"] else 1 << 30, self.panels(knobs))
         left_reads = column_blocks if knobs["by_columns"] and left > room else 1
-        if block_bytes + 2 * panel_bytes > room * 1.5:  # the next panel is being fetched
+        in_use = 2 * min(panel_bytes, method.PIECE_BYTES)  # the next is being fetched
+        if block_bytes + in_use > room * 1.5:
             left_reads = self.panels(knobs)
         again = (row_blocks - 1) / (OWN_CACHE_RATE * 4 if kept + block_bytes < room else SHARED_CACHE_RATE)
-        again += self.row_tiles(knobs) / OWN_CACHE_RATE / 4 * (2 * panel_bytes > self.target.l2_bytes)
+        again += self.row_tiles(knobs) / OWN_CACHE_RATE / 4 * (in_use > self.target.l2_bytes)
         if not knobs["by_columns"]:
             again += (min(self.threads, row_blocks) - 1) / MEMORY_RATE
         traffic = self.weight_bytes(knobs) * (1 / MEMORY_RATE + again) + left * left_reads / SHARED_CACHE_RATE
@@ -182,3 +185,10 @@ def default_knobs(problem: Problem) -> Knobs:
         )
     )
     return min(filter(problem.is_legal, candidates), key=problem.cost)
+
+
+def rival_knobs(problem: Problem) -> list[Knobs]:
+    """Defaults for each arithmetic whose time depends on the data, and for the others together."""
+    varying = [(n,) for n in problem.arithmetics if ARITHMETICS[n].varies]
+    steady = tuple(n for n in problem.arithmetics if not ARITHMETICS[n].varies)
+    return [default_knobs(replace(problem, arithmetics=some)) for some in (*varying, steady) if varying]

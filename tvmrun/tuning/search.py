@@ -65,6 +65,9 @@ class Task:
                     break
         return list(found.values())
 
+    def untried_rivals(self) -> list[Knobs]:
+        return [knobs for knobs in self.space.rivals if self.space.cost(knobs) not in self._tried]
+
     def claim(self, knobs: Knobs) -> Knobs:
         self.observe(knobs, None)
         return knobs
@@ -121,5 +124,6 @@ class Search:
             # Noise keeps one round from being all of a kind; now and then it is large.
             spread = 0.25 if self.rng.random() < EXPLORATION else 0.03
             noisy = [score + self.rng.gauss(0, spread) for score in scores]
-            pool = [pool[at] for at in np.argsort(noisy)]
+            rivals = task.untried_rivals()
+            pool = [*rivals, *(pool[at] for at in np.argsort(noisy) if pool[at] not in rivals)]
         return [task.claim(knobs) for knobs in pool[:count]]

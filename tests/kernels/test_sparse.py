@@ -1,0 +1,84 @@
+"""The product that passes over zeros, and where it is offered."""
+
+import random as randomness
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tvmrun
+from tests.graphs import load_graph, runnable
+from tests.kernels.test_templates import (
+    any_image,
+    any_knobs,
+    any_window,
+    both_targets,
+    convolved,
+    seeded,
+    seeds,
+)
+from tests.models import assert_close, random, reference, save_model
+from tvmrun.compiler.graph import Tensor
+from tvmrun.kernels import methods
+from tvmrun.kernels.convolution import METHOD_KNOBS, Convolution
+from tvmrun.kernels.matmul import MatMul
+
+
+def load_sparse(rng, target, op, x_shape, weights, shape_of):
+    def build(graph, x):
+        return graph.emit(op, [x, Tensor.constant(weights)], shape_of(x.shape))
+
+    def choose(space):
+        direct = {name: [0] for name in METHOD_KNOBS if name in space.choices}
+        return any_knobs(rng)(
+            replace(space, choices={**space.choices, **direct, "arithmetic": [methods.SPARSE]})
+        )
+
+    model = load_graph(build, x_shape, target=runnable(target), choose=choose)
+    assert any("sparse" in layer.kernel for layer in model.variant.layers)
+    return model
+
+
+@both_targets
+@seeded
+@seeds
+def test_convolution(target, seed):
+    rng = randomness.Random(seed)
+    window, channels, filters = any_window(rng), rng.choice([32, 72, 264]), rng.choice([5, 32, 100])
+    x, shape = any_image(rng, channels, window, most=9)
+    x, weights = np.maximum(x - rng.choice([0, 1, 2]), 0), random(filters, channels, *window.taps)
+    op = Convolution(window, 1, spread="often zero")
+    model = load_sparse(rng, target, op, shape, weights, lambda x: [x[0], filters, *window.positions(x[2:])])
+    assert_close(model(x), convolved(x, weights, window))
+
+
+@both_targets
+@pytest.mark.parametrize("depth", [32, 256, 520, 2056])
+def test_any_share_of_zeros_gives_the_exact_sums_and_no_nan_is_lost(target, depth):
+    rng, weights = randomness.Random(depth), np.rint(random(depth, 75) * 9)
+    model = load_sparse(rng, target, MatMul("often zero"), ("n", depth), weights, lambda x: [x[0], 75])
+    for rows, kept in [(1, 0.5), (29, 0), (29, 0.02), (29, 0.5), (200, 1)]:
+        x = np.ceil(np.abs(random(rows, depth)) * 9) * (np.random.default_rng(0).random((rows, depth)) < kept)
+        x[rows // 2, -1] = np.nan if rows > 1 else -3
+        np.testing.assert_array_equal(model(x), x @ weights)
+
+
+@pytest.mark.parametrize(
+    ("activation", "weight", "offered"),
+    [
+        ("h = Relu(x)", 1, True),
+        ("h = Clip(x, zero, six)", 1, True),
+        ("r = Relu(x)  h = Concat<axis = 0>(r, r)", 1, True),
+        ("r = Relu(x)  h = Concat<axis = 0>(r, x)", 1, False),
+        ("h = Sigmoid(x)", 1, False),
+        ("h = Relu(x)", np.inf, False),  # zero times that is NaN
+    ],
+)
+def test_it_is_offered_after_a_relu_to_finite_weights(tmp_path, activation, weight, offered):
+    weights, x = random(128, 96), random(30, 128)
+    weights[3, 4], x[:, 3] = weight, -1
+    text = f"(float[30, 128] x) => (float[?, 96] y) {{ {activation}  y = MatMul(h, w) }}"
+    path = save_model(tmp_path / "model.onnx", text, w=weights, zero=np.float32(0), six=np.float32(6))
+    model = tvmrun.load(tvmrun.compile(path))
+    assert model.variant.layers[-1].workload.endswith("rectified") == offered
+    np.testing.assert_allclose(model(x), reference(path, {"x": x})[0], atol=1e-4)
