@@ -94,10 +94,10 @@ class Arithmetic:
         return int(round_up(depth + 2 * self.prepares, lanes))
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any] | None]:
-        """The lines of the panels, [..., lines, columns], and the factors that `prepare` needs."""
+        """The lines of the panels, [..., lines, columns], and any factors for the rows."""
         return matrices, None
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         raise NotImplementedError
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
@@ -140,13 +140,20 @@ def reader(source: Memory, depth: int, lanes: int) -> Reader:
     return lambda take: for_lanes(depth, lanes, lambda at: take(at, source[at]))
 
 
-def _normalise(read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> Expr:
+def scaled(read: Reader, factors: Memory | None) -> Reader:
+    """Times the factors that `encode` gave, if any."""
+    if factors is None:
+        return read
+    return lambda take: read(lambda at, value: take(at, value * factors[at]))
+
+
+def _normalise(read: Reader, depth: int, row: Memory, lanes: int) -> Expr:
     """Fill `row`, with its largest magnitude between two and four; return the factor that undoes that."""
     most = tir.Local(tir.constant(0, "float32", lanes))
 
     def take(at: Lanes, value: Expr) -> None:
-        row[at] = scaled = tir.let(tir.select(at.mask, value * factors[at], 0))
-        most.value = tirx.Max(math.absolute(scaled), most.value)  # passes over NaN
+        row[at] = value = tir.let(tir.select(at.mask, value, 0))
+        most.value = tirx.Max(math.absolute(value), most.value)  # passes over NaN
 
     def rescale(at: Any) -> None:
         row[at] = row[at] * inverse
@@ -237,8 +244,8 @@ class Paired(Arithmetic):
             [balanced[..., paired_order(depth), :], scales, offsets], -2, dtype=np.float32
         ), factors * signs
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
-        row[depth] = _normalise(read, depth, factors, row, lanes)
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
+        row[depth] = _normalise(read, depth, row, lanes)
         row[depth + 1] = paired_offset(row, depth, tir.constant(0, "float32", lanes), _multiply_add)
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:

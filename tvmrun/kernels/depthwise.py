@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmrun.kernels import methods, tiling, tir
-from tvmrun.kernels.arithmetic import reader
+from tvmrun.kernels.arithmetic import reader, scaled
 from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within, store_all
 from tvmrun.kernels.blocks import Preparation, Split, for_panel, prepare_all
 from tvmrun.kernels.convolution import likely_image
@@ -210,8 +210,8 @@ class _Builder:
             lines, factors = self.arithmetic.encode(_matrix(pointwise.layout))
             self.pointwise = kernel.constant(panels_of(lines, self.width))
             self.pixels, self.pixel_layout = self.image, self.image.layout
-            if factors is not None:
-                self._prepare(kernel.constant(factors))
+            if self.arithmetic.prepares:
+                self._prepare(None if factors is None else kernel.constant(factors))
             kernel.flops += 2 * product([*self.image.shape, self.channels])
         tall, wide = self.output.shape[2:]
         run = self.knobs["run"]
@@ -223,13 +223,14 @@ class _Builder:
             self.window, most[0], most[1] + run * (not self.even)
         )
 
-    def _prepare(self, factors: Array) -> None:
+    def _prepare(self, factors: Array | None) -> None:
         """Expand from a copy of the image, in the form that the arithmetic reads."""
         image, (batch, depth, *sides) = self.image, self.image.shape
 
         def write(at: Size, pixel: Size, row: Memory) -> None:
             source = image.memory.at(image.offset({(0,): at, (2, 3): pixel}))
-            self.arithmetic.prepare(reader(source, depth, self.lanes), depth, factors.memory, row, self.lanes)
+            read = scaled(reader(source, depth, self.lanes), factors.memory if factors else None)
+            self.arithmetic.prepare(read, depth, row, self.lanes)
 
         words = self.arithmetic.row_words(depth, self.lanes)
         self.pixels = prepare_all(self.kernel, Preparation(write, words), batch, product(sides))

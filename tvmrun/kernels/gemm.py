@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from tvmrun.kernels import tir
-from tvmrun.kernels.arithmetic import Arithmetic
+from tvmrun.kernels.arithmetic import Arithmetic, scaled
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Task, for_panel
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
@@ -112,7 +112,7 @@ class Product:
         *taps, last = left.layout.runs(left.depth) or [(1, 1)]
         self.run, self.stride = last
         self.taps = Layout(tuple(n for n, _ in taps), tuple(stride for _, stride in taps), left.layout.dtype)
-        self.row_pitch = self.arithmetic.row_words(self.depth, self.lanes) if self.factors else 0
+        self.row_pitch = self.arithmetic.row_words(self.depth, self.lanes) if self.arithmetic.prepares else 0
         kernel.flops = 2 * batches * rows * self.columns * self.depth
 
     def _row(self, batch: Size, unit: Size, member: int) -> Memory:
@@ -153,7 +153,7 @@ class Product:
             )
 
     def _prepare(self, batch: Size, unit: Size, prepared: Memory) -> None:
-        assert self.factors
+        factors = self.factors.memory if self.factors else None
         for member in range(self.group):
             source = self._row(batch, unit, member)
 
@@ -164,7 +164,7 @@ class Product:
                     )
 
             row = prepared.at(member * self.row_pitch)
-            self.arithmetic.prepare(read, self.depth, self.factors.memory, row, self.lanes)
+            self.arithmetic.prepare(scaled(read, factors), self.depth, row, self.lanes)
 
     def _multiply(self, task: Task, units: Sequence[Size], panel: Panel) -> list[list[Expr]]:
         members = list(itertools.product(units, range(self.group)))
@@ -234,7 +234,9 @@ class Product:
 
     def build(self) -> None:
         work = quotient(self.kernel.flops, 4 * self.lanes) + quotient(self.columns * self.depth, 4)
-        preparation = Preparation(self._prepare, self.row_pitch * self.group) if self.factors else None
+        preparation = (
+            Preparation(self._prepare, self.row_pitch * self.group) if self.arithmetic.prepares else None
+        )
         with self.blocks.stage(work, preparation) as task:
             self._begin(task)
             with tir.loop(*task.panels) as number:

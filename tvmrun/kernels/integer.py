@@ -1,4 +1,4 @@
-"""Products in 16-bit and 8-bit integers: of floats, scaled row by row, and of quantised tensors."""
+"""Products of floats in 16-bit and 8-bit integers, scaled row by row."""
 
 import functools
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ from tvmrun.kernels.target import Target
 
 
 @dataclass(frozen=True)
-class _Integer(Arithmetic):
+class Integer(Arithmetic):
     @property
     def parts(self) -> int:
         return 4 // self.weight_bytes
@@ -70,7 +70,7 @@ class _Integer(Arithmetic):
 
 
 @dataclass(frozen=True)
-class _Scaled(_Integer):
+class _Scaled(Integer):
     """A word holds element k of each half, or each quarter, of a row. So packing needs no shuffles."""
 
     prepares = True
@@ -108,15 +108,15 @@ def _rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) 
     ]
 
 
-def _bounded(read: Reader, depth: int, factors: Memory, lanes: int) -> tuple[Memory, Expr, Expr]:
-    """A row times its factors; its least value or zero, and its greatest, which a NaN makes infinite."""
+def _bounded(read: Reader, depth: int, lanes: int) -> tuple[Memory, Expr, Expr]:
+    """A copy of a row; its least value or zero, and its greatest, which a NaN makes infinite."""
     values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
     least, most, invalid = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(3))
 
     def take(at: Lanes, value: Expr) -> None:
-        values[at] = scaled = tir.let(tir.select(at.mask, value * factors[at], 0))
-        least.value, most.value = tirx.Min(scaled, least.value), tirx.Max(scaled, most.value)
-        invalid.value = math.multiply_add(scaled, 0, invalid.value)
+        values[at] = value = tir.let(tir.select(at.mask, value, 0))
+        least.value, most.value = tirx.Min(value, least.value), tirx.Max(value, most.value)
+        invalid.value = math.multiply_add(value, 0, invalid.value)
 
     read(take)
     most.value = tir.select(math.is_nan(invalid.value), np.inf, most.value)
@@ -144,12 +144,12 @@ class Int16(_Scaled):
         unit = np.maximum(np.maximum(length / self.LONGEST_COLUMN, largest / self.LARGEST), 2.0**-30)
         return self._lines(np.rint(balanced / unit), (scales * unit).astype("f4")), factors
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         most, total = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(2))
 
         def take(at: Lanes, value: Expr) -> None:
-            row[at] = scaled = tir.let(tir.select(at.mask, value * factors[at], 0))
-            size = tir.let(math.absolute(scaled))
+            row[at] = value = tir.let(tir.select(at.mask, value, 0))
+            size = tir.let(math.absolute(value))
             most.value, total.value = (
                 tirx.Max(size, most.value),
                 math.multiply_add(size, 1 / depth, total.value),
@@ -188,8 +188,8 @@ class PairedInt16(Int16):
         offsets = (halves[..., ::2] + halves[..., 1::2]).view("f4")
         return np.concatenate([lines[..., [*paired_order(words), words], :], offsets], -2), factors
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
-        super().prepare(read, depth, factors, row, lanes)
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
+        super().prepare(read, depth, row, lanes)
         offset = paired_offset(row, depth // 2, tir.constant(0, "int32", lanes), add_products_of_halves)
         row[depth // 2 + 1] = tir.reinterpret(offset, "float32")
 
@@ -227,8 +227,8 @@ class Int8(_Scaled):
             integers, (scales * unit).astype("f4"), integers.sum(-2, keepdims=True).astype("i4")
         ), factors
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
-        values, *extremes = _bounded(read, depth, factors, lanes)
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
+        values, *extremes = _bounded(read, depth, lanes)
         low, high = (tir.let(extreme * (1 / self.STEPS)) for extreme in extremes)
         row[depth // 4] = unit = tir.let(math.at_least(high - low, 2.0**-126))
         inverse = tir.let(1.0 / unit)
@@ -285,9 +285,9 @@ class ShortInt8(_Scaled):
         lines = np.concatenate([self._lines(integers)[:, 0], (scales * unit).astype("f4")])
         return lines.reshape(*batch, -1, columns), factors
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         runs, words = Runs.of(depth, self.RUN), Memory(row.address_of(0), "int32")
-        values, low, high = _bounded(read, depth, factors, lanes)
+        values, low, high = _bounded(read, depth, lanes)
         step = tir.let(math.at_least(math.at_least(high, math.negative(low)) * (1 / 127), 2.0**-126))
         per_step, longest = tir.let(1.0 / step), tir.Local(tir.like(step, 0))
 
@@ -326,45 +326,3 @@ class ShortInt8(_Scaled):
 
         sums, units = totals.sweep(add_run, lambda *_: 0), totals.elements(runs.last)
         return _rescaled(sums, lambda row: tir.reinterpret(units(row), "float32"), totals.line(runs.number))
-
-
-@dataclass(frozen=True)
-class Bytes(_Integer):
-    """Exact products of a quantised tensor, read as it lies: four unsigned bytes a word."""
-
-    label = "int8"
-    weight_bytes = 1
-    sums = "int32"
-
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any] | None]:
-        *batch, depth, columns = matrices.shape
-        lines = self._lines(matrices.reshape(*batch, depth // self.parts, self.parts, columns))
-        return lines.reshape(*batch, -1, columns), None
-
-
-@dataclass(frozen=True)
-class WideBytes(Bytes):
-    """Where bytes have no dot product, or the weights less their zero point need nine bits.
-
-    Rows are widened to 16 bits once, rather than by every tile that reads them.
-    """
-
-    label = "int16"
-    weight_bytes = 2
-    prepares = True
-    effort = 1
-
-    def row_words(self, depth: int, lanes: int) -> int:
-        return int(round_up(depth // 2, lanes))
-
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        # Nothing reads the factors, but kernels prepare rows only where there are some.
-        return super().encode(matrices)[0], np.ones(1, "float32")
-
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
-        halves = Memory(row.address_of(0), "int16")
-
-        def take(at: Lanes, value: Expr) -> None:
-            halves[at] = tir.cast(value, "int16")
-
-        read(take)

@@ -6,8 +6,8 @@ import numpy as np
 
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
-from tvmrun.kernels.integer import Bytes, Int8, Int16, PairedInt16, ShortInt8, WideBytes
-from tvmrun.kernels.short_sums import ShortSums
+from tvmrun.kernels.exact_bytes import Bytes, ShortSums, WideBytes
+from tvmrun.kernels.integer import Int8, Int16, PairedInt16, ShortInt8
 from tvmrun.kernels.target import Target
 
 # What a left operand's values are expected to be like. It affects speed only.

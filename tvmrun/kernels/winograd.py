@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmrun.kernels import tiling, tir
-from tvmrun.kernels.arithmetic import reader
+from tvmrun.kernels.arithmetic import reader, scaled
 from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Split, Task, for_panel
 from tvmrun.kernels.gemm import panels_of
@@ -187,9 +187,8 @@ class _Convolution:
         if self.factors:
             with tir.loop(self.points) as point:
                 row, factors = destination.at(point * self.line), self.factors.memory.at(point * self.depth)
-                self.arithmetic.prepare(
-                    reader(row, self.depth, self.lanes), self.depth, factors, row, self.lanes
-                )
+                read = scaled(reader(row, self.depth, self.lanes), factors)
+                self.arithmetic.prepare(read, self.depth, row, self.lanes)
 
     def finish_patch(self, patch: Size, products: Memory, filters: Lanes) -> None:
         batch, *cell = map(tir.let, unravel(patch, self.grid))

@@ -1,8 +1,4 @@
-"""Exact products of a quantised tensor, summed in 16 bits wherever that is proved safe; see `runs.py`.
-
-A row carries a measure of each run, and a panel its limit. A run that fails the test is widened instead.
-Few do, since a quantised tensor's range is set by its rare large values.
-"""
+"""Exact products of a quantised tensor: in a dot product of bytes, widened, or in short sums."""
 
 import functools
 import operator
@@ -18,13 +14,51 @@ from tvmrun.kernels import tir
 from tvmrun.kernels.arithmetic import Matrices, Reader
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.dot_products import add_byte_pairs, add_products, byte_of, halves_of, words_of
-from tvmrun.kernels.integer import Bytes
+from tvmrun.kernels.integer import Integer
 from tvmrun.kernels.microkernel import Loader, Panel
 from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, round_up
 from tvmrun.kernels.target import Target
 
 LARGEST_LIMIT = (1 << 16) - 2  # a measure that has saturated must fail
+
+
+@dataclass(frozen=True)
+class Bytes(Integer):
+    """Exact products of a quantised tensor, read as it lies: four unsigned bytes a word."""
+
+    label = "int8"
+    weight_bytes = 1
+    sums = "int32"
+
+    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any] | None]:
+        *batch, depth, columns = matrices.shape
+        lines = self._lines(matrices.reshape(*batch, depth // self.parts, self.parts, columns))
+        return lines.reshape(*batch, -1, columns), None
+
+
+@dataclass(frozen=True)
+class WideBytes(Bytes):
+    """Where bytes have no dot product, or the weights less their zero point need nine bits.
+
+    Rows are widened to 16 bits once, rather than by every tile that reads them.
+    """
+
+    label = "int16"
+    weight_bytes = 2
+    prepares = True
+    effort = 1
+
+    def row_words(self, depth: int, lanes: int) -> int:
+        return int(round_up(depth // 2, lanes))
+
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
+        halves = Memory(row.address_of(0), "int16")
+
+        def take(at: Lanes, value: Expr) -> None:
+            halves[at] = tir.cast(value, "int16")
+
+        read(take)
 
 
 def _limit(allowed: int, reached: NDArray[Any]) -> NDArray[Any]:
@@ -41,8 +75,12 @@ def _in_worse_half(combine: Callable[[Expr, Expr], Expr], vectors: Iterable[Expr
 
 @dataclass(frozen=True)
 class ShortSums(Bytes):
-    """The halves of a run's note are its squared length, and if `centred` its largest byte.
+    """Sums in 16 bits wherever that is proved safe; see `runs.py`.
 
+    A row has a note on each run, and a panel its limit. A run that fails the test is widened instead. Few
+    do, since a quantised tensor's range is set by its rare large values.
+
+    The halves of a note are the run's squared length, and if `centred` its largest byte.
     A `centred` row is measured from its mean, whose negative fills both halves of its last word. Its sums
     start at minus the mean's share and may wrap on the way, so the largest byte must show that no single
     pair saturates.
@@ -60,7 +98,7 @@ class ShortSums(Bytes):
     def row_words(self, depth: int, lanes: int) -> int:
         return int(round_up(Runs.of(depth, self.longest).last + self.centred, lanes))
 
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
+    def encode(self, matrices: Matrices) -> tuple[Matrices, None]:
         """Each run ends with its limits, and if `centred` its sums; the panel then ends with theirs."""
         *batch, depth, columns = matrices.shape
         runs = Runs.of(depth, self.longest)
@@ -78,9 +116,9 @@ class ShortSums(Bytes):
         lines = np.concatenate([words, np.stack(closing, 1).astype("<i4")], 1).reshape(-1, columns)
         if self.centred:
             lines = np.concatenate([lines, sums.sum((0, 1)).astype("<i4")[None]])
-        return lines.reshape(*batch, -1, columns).view(np.float32), np.ones(1, "float32")
+        return lines.reshape(*batch, -1, columns).view(np.float32), None
 
-    def prepare(self, read: Reader, depth: int, factors: Memory, row: Memory, lanes: int) -> None:
+    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         runs, total = Runs.of(depth, self.longest), tir.Local(tir.constant(0, "int32", lanes))
         copy, words = (Memory(row.address_of(0), dtype) for dtype in ("uint8", "int32"))
 
