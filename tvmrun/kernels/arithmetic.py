@@ -124,7 +124,7 @@ class Sparse(Arithmetic):
         return rows <= 4 and super().fits(target, rows, vectors)
 
     def speed(self, target: Target) -> float:
-        """It is left to tuning where the paired product pays, since that gains on any input."""
+        """Marked down where the paired product pays, since that gains on any input."""
         return 0.9 if target.paired_speed < 1 else 0.7
 
     def share(self, rows: float, depth: int) -> float:
