@@ -127,7 +127,12 @@ class SparseProduct(Product):
             self._prefetch_outputs(task, vectors, start, height)
         with tir.when(piece.number > 0):
             tile.update(lambda _, row, vector: self.sums[self._sum(first + row, vector)])
-        tile.sweep(tir.let(tir.cast(_count(found)[0], "int64")), step, unroll=2)
+        count, length = tir.let(tir.cast(_count(found)[0], "int64")), piece.groups * GROUP
+        tir.either(
+            count * 8 > length * 7,  # so few would be skipped that the plain loop is faster
+            lambda: tile.accumulate(length, rows),
+            lambda: tile.sweep(count, step, unroll=2),
+        )
         tir.either(is_last, lambda: self._store(task, vectors, start, tile.results()), keep)
 
     def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
