@@ -10,7 +10,8 @@ from tvmrun.kernels.exact_bytes import Bytes, ShortSums, WideBytes
 from tvmrun.kernels.integer import Int8, Int16, PairedInt16, ShortInt8
 from tvmrun.kernels.target import Target
 
-# What a left operand's values are expected to be like. It affects speed only.
+# What a left operand's values are expected to be like: the first is for floats, the next two for bytes.
+# It affects speed only.
 type Spread = Literal["often zero", "near zero", "near their mean", "anywhere"]
 
 LEAST_DEPTH = 32  # below this, preparing a row never pays
