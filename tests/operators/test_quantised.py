@@ -73,7 +73,8 @@ def test_short_sums_are_for_images_that_are_mostly_near_zero(body, step, zero, k
         body, "uint8[1, 128, 9, 9] x", w=integers("int8", 96, 128, 1, 1) // 2, **scales, **zeros
     )
     x = np.uint8(np.abs(random(1, 128, 9, 9) ** 3 * 9).clip(0, 255))
-    assert any(name.startswith(kernel) for name in assert_within_a_step(model, runnable("x86-64-v3"), x=x))
+    kernels = assert_within_a_step(model, runnable("x86-64-v2"), x=x)  # which has VNNI on no CPU
+    assert any(name.startswith(kernel) for name in kernels)
 
 
 @pytest.mark.parametrize(("zero", "folds"), [(np.uint8(131), True), (np.uint16(60_000), False)])
