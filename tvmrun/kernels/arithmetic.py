@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from tvmrun.kernels import math, tir
-from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
+from tvmrun.kernels.arrays import Array, Lanes, Memory, for_lanes
 from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, round_up
 from tvmrun.kernels.target import Target
@@ -72,7 +72,7 @@ class Arithmetic:
     weight_bytes: ClassVar[int] = 4  # of those that take a float's place
     effort: ClassVar[int] = 5  # cycles that preparing takes for each vector
     PIECE_BYTES: ClassVar[int] = 1 << 62  # of a panel, that tiles share before they go on
-    varies: ClassVar[bool] = False  # whether its time depends on the data
+    skips: ClassVar[bool] = False  # whether it passes over zeros, so that its time depends on the data
     sums: ClassVar[str | None] = None  # their type, unless it is the weights'
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
@@ -97,6 +97,10 @@ class Arithmetic:
         """The lines of the panels, [..., lines, columns], and any factors for the rows."""
         return matrices, None
 
+    def arrange(self, panels: Matrices, lanes: int) -> Matrices:
+        """[..., line, width], in the order that it reads each line."""
+        return panels
+
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         raise NotImplementedError
 
@@ -115,7 +119,7 @@ class Sparse(Arithmetic):
     """Plain, but only at depths where some row of the tile is not zero; see `sparse.py`."""
 
     label = "sparse"
-    varies = True
+    skips = True
     GROUP: ClassVar[int] = 8  # depths that are tested at once
     PIECE_BYTES: ClassVar[int] = 16 << 10
     DEEPEST: ClassVar[int] = 1 << 16  # a task keeps a byte for each depth and tile
@@ -140,11 +144,11 @@ def reader(source: Memory, depth: int, lanes: int) -> Reader:
     return lambda take: for_lanes(depth, lanes, lambda at: take(at, source[at]))
 
 
-def scaled(read: Reader, factors: Memory | None) -> Reader:
+def scaled(read: Reader, factors: Array | None, start: Size = 0) -> Reader:
     """Times the factors that `encode` gave, if any."""
     if factors is None:
         return read
-    return lambda take: read(lambda at, value: take(at, value * factors[at]))
+    return lambda take: read(lambda at, value: take(at, value * factors.memory[at + start]))
 
 
 def _normalise(read: Reader, depth: int, row: Memory, lanes: int) -> Expr:

@@ -173,6 +173,9 @@ def _space(workload: str, problems: Mapping[tuple[int, ...], tiling.Problem], is
     def cost(knobs: Knobs) -> float:
         return float(problem_of(knobs).cost(knobs))
 
+    def rivals() -> list[Knobs]:
+        return [{**knobs, **dict.fromkeys(METHOD_KNOBS, 0)} for knobs in tiling.rival_knobs(problems[direct])]
+
     direct, *others = problems
     squarish = [key for key in others if (abs(key[1] - key[0] - 1) <= 1 or is_flat) and problems[key].tiles()]
     squarish.sort(key=lambda key: problems[key].least_cost())
@@ -183,7 +186,6 @@ def _space(workload: str, problems: Mapping[tuple[int, ...], tiling.Problem], is
     )
     values = (tuple(sorted(set(column))) for column in zip(*problems, strict=True))
     choices = tiling.CHOICES | dict(zip(METHOD_KNOBS, values, strict=True))
-    rivals = [{**knobs, **dict.fromkeys(METHOD_KNOBS, 0)} for knobs in tiling.rival_knobs(problems[direct])]
     return Space(workload, choices, min(candidates, key=cost), is_legal, cost, rivals)
 
 

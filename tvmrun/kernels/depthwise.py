@@ -229,7 +229,7 @@ class _Builder:
 
         def write(at: Size, pixel: Size, row: Memory) -> None:
             source = image.memory.at(image.offset({(0,): at, (2, 3): pixel}))
-            read = scaled(reader(source, depth, self.lanes), factors.memory if factors else None)
+            read = scaled(reader(source, depth, self.lanes), factors)
             self.arithmetic.prepare(read, depth, row, self.lanes)
 
         words = self.arithmetic.row_words(depth, self.lanes)

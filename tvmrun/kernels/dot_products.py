@@ -43,6 +43,21 @@ def words_of(halves: Expr) -> Expr:
     return tirx.reinterpret(f"int32x{tir.lanes_of(halves) // 2}", halves)
 
 
+def interleaved(first: Expr, second: Expr, upper: int) -> Expr:
+    """Words that each hold a half from both, out of the lower or upper part of every 128 bits."""
+    count = 2 * tir.lanes_of(first)
+    order = [at // 4 * 8 + upper * 4 + at % 4 + side for at in range(count // 2) for side in (0, count)]
+    return words_of(tirx.Shuffle([halves_of(first), halves_of(second)], order))
+
+
+def permuted(halves: Expr, order: Expr) -> Expr:
+    """Eight halves, with their bytes in that order."""
+    operands = (tirx.reinterpret("int8x16", vector) for vector in (halves, order))
+    return tirx.reinterpret(
+        halves.ty, tirx.call_llvm_pure_intrin("int8x16", "llvm.x86.ssse3.pshuf.b.128", *operands)
+    )
+
+
 def byte_of(words: Expr, odd: int, dtype: str) -> Expr:
     """The words, with one byte of each half widened to fill it as `dtype`."""
     halves = halves_of(words, dtype)

@@ -65,7 +65,8 @@ def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> 
     if layout.data is not None:
         data = layout.data.transpose(*right.batch, *right.depth, column_axis)
         lines, factors = arithmetic.encode(data[tuple(map(slice, batch))].reshape(*batch, depth, columns))
-        return kernel.constant(panels_of(lines, width)), None if factors is None else kernel.constant(factors)
+        panels = arithmetic.arrange(panels_of(lines, width), kernel.target.lanes)
+        return kernel.constant(panels), None if factors is None else kernel.constant(factors)
     packed = kernel.workspace([*batch, ceil_divide(columns, width), depth, width], layout.dtype)
 
     def element(index: list[Any]) -> Expr:
@@ -153,7 +154,6 @@ class Product:
             )
 
     def _prepare(self, batch: Size, unit: Size, prepared: Memory) -> None:
-        factors = self.factors.memory if self.factors else None
         for member in range(self.group):
             source = self._row(batch, unit, member)
 
@@ -164,7 +164,7 @@ class Product:
                     )
 
             row = prepared.at(member * self.row_pitch)
-            self.arithmetic.prepare(scaled(read, factors), self.depth, row, self.lanes)
+            self.arithmetic.prepare(scaled(read, self.factors), self.depth, row, self.lanes)
 
     def _multiply(self, task: Task, units: Sequence[Size], panel: Panel) -> list[list[Expr]]:
         members = list(itertools.product(units, range(self.group)))
@@ -204,6 +204,9 @@ class Product:
         by_unit = (results[at : at + self.group] for at in range(0, len(results), self.group))
         drain([list(itertools.chain(*rows)) for rows in by_unit], store)
 
+    def _preparation(self) -> Preparation | None:
+        return Preparation(self._prepare, self.row_pitch * self.group) if self.arithmetic.prepares else None
+
     def _begin(self, task: Task) -> None:
         """What a task does before its first panel."""
 
@@ -234,10 +237,7 @@ class Product:
 
     def build(self) -> None:
         work = quotient(self.kernel.flops, 4 * self.lanes) + quotient(self.columns * self.depth, 4)
-        preparation = (
-            Preparation(self._prepare, self.row_pitch * self.group) if self.arithmetic.prepares else None
-        )
-        with self.blocks.stage(work, preparation) as task:
+        with self.blocks.stage(work, self._preparation()) as task:
             self._begin(task)
             with tir.loop(*task.panels) as number:
                 memory = panels_for(self.packed, self.right, task.batch)(number)

@@ -16,6 +16,7 @@ from tvmrun.kernels.arithmetic import (
     Matrices,
     Paired,
     Reader,
+    Sparse,
     balance,
     paired_offset,
     paired_order,
@@ -98,10 +99,10 @@ class _Scaled(Integer):
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
         tile, end = self._sums(depth, rows, panel), depth // self.parts
-        return _rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
+        return rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
 
 
-def _rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -> list[list[Expr]]:
+def rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -> list[list[Expr]]:
     return [
         [tir.cast(total, "float32") * scale(v) * row_scale(r) for v, total in enumerate(totals)]
         for r, totals in enumerate(sums)
@@ -205,6 +206,34 @@ class PairedInt16(Int16):
             lambda total, r, v: total - tir.reinterpret(left(r), "int32") - tir.reinterpret(right(v), "int32")
         )
         return tile
+
+
+@dataclass(frozen=True)
+class SparseInt16(Sparse, Int16):
+    """The same sums, from only the depths where some row of the tile is not zero; see `sparse.py`.
+
+    Any two depths may then share a word. So a line of a panel holds its lower halves and then its upper
+    ones, and the kernel interleaves them, on pipes that do not multiply.
+    """
+
+    label = "sparse int16"
+
+    def fits(self, target: Target, rows: int, vectors: int) -> bool:
+        return (
+            vectors % 2 == 0 and rows * vectors + min(rows, vectors) + 2 + (vectors > 2) <= target.registers
+        )
+
+    def speed(self, target: Target) -> float:
+        return super().speed(target) * Int16().speed(target)
+
+    def row_cycles(self, vectors: float) -> float:
+        return super().row_cycles(vectors) + Int16().row_cycles(vectors)
+
+    def arrange(self, panels: Matrices, lanes: int) -> Matrices:
+        words = panels[..., :-1, :]
+        halves = words.view("<i2").reshape(*words.shape[:-1], -1, 2, lanes // 4, 4, 2)
+        words[...] = np.einsum("...pvlch->...hplvc", halves).reshape(*words.shape[:-1], -1).view(words.dtype)
+        return panels
 
 
 @dataclass(frozen=True)
@@ -325,4 +354,4 @@ class ShortInt8(_Scaled):
             totals.add_short(run, tile, lambda total, a, b: add_byte_pairs(panel.target, total, b, a))
 
         sums, units = totals.sweep(add_run, lambda *_: 0), totals.elements(runs.last)
-        return _rescaled(sums, lambda row: tir.reinterpret(units(row), "float32"), totals.line(runs.number))
+        return rescaled(sums, lambda row: tir.reinterpret(units(row), "float32"), totals.line(runs.number))

@@ -17,7 +17,7 @@ class Space:
     # A rough time in cycles, which picks the default and seeds the learnt cost model.
     cost: Callable[[Knobs], float]
     # Tuning tries these first: their time depends on the data, so no cost can rank them.
-    rivals: Sequence[Knobs] = ()
+    rivals: Callable[[], Sequence[Knobs]] = tuple
 
     def completed(self, knobs: Knobs) -> Knobs:
         """A knob that a record does not name has its first value, so adding one keeps old records valid."""

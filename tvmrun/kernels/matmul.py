@@ -1,5 +1,6 @@
 """Matrix multiplication."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -73,9 +74,8 @@ class MatMul(Op):
         problem = replace(problem, arithmetics=arithmetics)
         workload += methods.describe(problem.arithmetics)
         default = tiling.default_knobs(problem)
-        return Space(
-            workload, tiling.CHOICES, default, problem.is_legal, problem.cost, tiling.rival_knobs(problem)
-        )
+        rivals = functools.partial(tiling.rival_knobs, problem)
+        return Space(workload, tiling.CHOICES, default, problem.is_legal, problem.cost, rivals)
 
     def build(self, kernel: Kernel) -> None:
         a, b = kernel.inputs

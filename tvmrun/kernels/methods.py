@@ -1,5 +1,6 @@
 """The values of the knob "arithmetic", and which of them a layer may take."""
 
+import itertools
 from typing import Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.exact_bytes import Bytes, ShortSums, WideBytes
-from tvmrun.kernels.integer import Int8, Int16, PairedInt16, ShortInt8
+from tvmrun.kernels.integer import Int8, Int16, PairedInt16, ShortInt8, SparseInt16
 from tvmrun.kernels.target import Target
 
 # What a left operand's values are expected to be like: the first is for floats, the next two for bytes.
@@ -30,9 +31,10 @@ ARITHMETICS = (
     ShortInt8(),
     Sparse(),
     *_SHORT_SUMS,
+    SparseInt16(),
 )
-PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE, *SHORT_SUMS = range(
-    len(ARITHMETICS)
+PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE, *SHORT_SUMS, SPARSE_INT16 = (
+    range(len(ARITHMETICS))
 )
 _NAMES = {
     PAIRED: " dense",
@@ -84,12 +86,16 @@ def available(
     if not is_dense(weights):
         return plain
     halves = bits <= 16 and channels % 2 == 0 and len(weights) <= Int16.deepest
-    quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and target.machine == "x86_64"
+    is_x86 = target.machine == "x86_64"
+    quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and is_x86
     eight = INT8 if has_dot_products(target) else SHORT_INT8
     pairs = halves and channels >= 2 * LEAST_DEPTH and has_dot_products(target)
-    return (*plain, PAIRED, *[PAIRED_INT16] * pairs, *[INT16] * halves, *[eight] * quarters)
+    offered = {PAIRED_INT16: pairs, INT16: halves, SPARSE_INT16: halves and skips and is_x86, eight: quarters}
+    return (*plain, PAIRED, *itertools.compress(offered, offered.values()))
 
 
 def describe(arithmetics: tuple[int, ...]) -> str:
     """For a workload's key, since they decide which knobs are legal."""
-    return _NAMES.get(max(set(arithmetics) - {SPARSE}), "") + " rectified" * (SPARSE in arithmetics)
+    return _NAMES.get(max(set(arithmetics) - {SPARSE, SPARSE_INT16}), "") + " rectified" * (
+        SPARSE in arithmetics
+    )

@@ -1,7 +1,7 @@
 """A product that passes over the depths at which every row of a tile is zero.
 
 After a ReLU in a trained network that is about four in ten, since neighbouring pixels are zero together.
-With finite weights, the sums are those of the plain product.
+With finite weights, the sums are those of the product that skips nothing.
 
 The hardware would fetch the skipped lines of a panel along with the rest. So the depth is cut into pieces,
 and a piece of a panel stays in the first-level cache while it meets every tile of the task.
@@ -9,8 +9,8 @@ and a piece of a panel stays in the first-level cache while it meets every tile 
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +19,15 @@ from tvmrun.kernels import instructions, tir
 from tvmrun.kernels.arithmetic import Sparse
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.blocks import Split, Task
+from tvmrun.kernels.dot_products import add_products, interleaved, permuted
 from tvmrun.kernels.gemm import Locate, Operand, Product
+from tvmrun.kernels.integer import rescaled
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
 from tvmrun.kernels.methods import ARITHMETICS
 from tvmrun.kernels.microkernel import Panel, Tile
-from tvmrun.kernels.sizes import Size, ceil_divide, is_static, product, quotient
+from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient
 
 GROUP = Sparse.GROUP
-LONGEST_PIECE = 256  # so that a byte holds a depth
 COUNT_BYTES = 2
 PIECES_AHEAD = 2
 # For each byte, the positions of its set bits come first.
@@ -44,61 +45,70 @@ def _count(found: Memory) -> Memory:
     return Memory(found.address_of(0), "int16")
 
 
-class SparseProduct(Product):
-    """A task first makes a list for each piece and tile: a count, and then the depths that are not zero."""
+def _scan(
+    rows: Sequence[Memory], groups: Size, found: Memory, note: Callable[[Size, Expr, Size], None]
+) -> Expr:
+    """Call `note(first depth, mask, count so far)` for each group; store the count, and return it."""
+    count = tir.Local(tir.constant(0, "int64"))
+    with tir.loop(groups) as group:
+        first = tir.let(group * GROUP)
+        parts = (row[Lanes(first, GROUP)] for row in rows)
+        bits = (tir.reinterpret(part, f"int{8 * np.dtype(rows[0].dtype).itemsize}") for part in parts)
+        mask = instructions.nonzero_mask(tir.cast(functools.reduce(operator.or_, bits), "int32"))
+        note(first, mask, tir.let(count.value))
+        count.value += tir.intrinsic("ctpop", mask)
+    _count(found)[0] = tir.cast(count.value, "int16")
+    return tir.let(count.value)
+
+
+class _SparseProduct(Product):
+    """A task first makes a list for each piece and tile, which starts with a count of the depths kept."""
+
+    LONGEST_PIECE: int
+    list_bytes: int
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
         assert group == self.stride == 1 and self.run % GROUP == 0
-        self.positions = kernel.constant(_POSITIONS)
-        longest = Sparse.PIECE_BYTES // (4 * self.width)
-        longest *= 2 if self.run <= 2 * longest else 1  # cutting it would cost more than the misses
-        self.pieces = Split(self.run // GROUP, min(longest, LONGEST_PIECE) // GROUP)
-        self.piece_count = product(self.taps.shape) * self.pieces.count
-        self.list_bytes = COUNT_BYTES + self.pieces.longest * GROUP
+        self.line_bytes = self.arithmetic.weight_bytes * self.width
+        self.uncut = self.depth if self.arithmetic.prepares else self.run
+        longest = Sparse.PIECE_BYTES // self.line_bytes
+        longest *= 2 if self.uncut <= 2 * longest else 1  # cutting it would cost more than the misses
+        self.pieces = Split(self.uncut // GROUP, min(longest, self.LONGEST_PIECE) // GROUP)
+        self.piece_count = self.depth // self.uncut * self.pieces.count
+
+    def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
+        raise NotImplementedError
+
+    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+        """`first` is the tile's first row in the task."""
+        raise NotImplementedError
+
+    def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
+        return tile.results()
+
+    def _preparation(self) -> None:
+        return None
 
     @contextmanager
     def _each_piece(self) -> Iterator[_Piece]:
-        with self._each_tap() as (offset, k), tir.loop(self.pieces.count) as at:
+        taps = nullcontext((0, 0)) if self.arithmetic.prepares else self._each_tap()
+        with taps as (offset, k), tir.loop(self.pieces.count) as at:
             groups, first = self.pieces.span(at)
-            number = tir.let(quotient(k, self.run) * self.pieces.count + at)
+            number = tir.let(quotient(k, self.uncut) * self.pieces.count + at)
             yield _Piece(number, groups, tir.let(offset + first * GROUP), tir.let(k + first * GROUP))
 
     def _list(self, piece: _Piece, turn: Size) -> Memory:
         return self.lists.at((piece.number * self.blocks.most_tiles + turn) * self.list_bytes)
 
-    def _tile_rows(self, first: Size, height: int, piece: _Piece) -> list[Memory]:
-        return [Memory(self.addresses[first + row]).at(piece.offset) for row in range(height)]
-
     def _sum(self, row: Size, vector: int) -> Lanes:
         return Lanes(row * self.width + vector * self.lanes, self.lanes)
 
     def _begin(self, task: Task) -> None:
-        kernel, tiles = self.kernel, self.blocks.tiles
-        self.addresses = kernel.scratch(self.blocks.most_rows, "int64")
-        self.sums = kernel.scratch(self.blocks.most_rows * self.width)
-        self.lists = kernel.scratch(self.piece_count * self.blocks.most_tiles * self.list_bytes, "uint8")
-        with tir.loop(task.row_count if is_static(self.units) else task.tile_count * tiles.most) as row:
-            self.addresses[row] = self._row(task.batch, self._unit(task.first_row, row), 0).address_of(0)
-        with tir.loop(task.tile_count) as turn, self._each_piece() as piece:
-
-            def make_list(start: Size, height: int) -> None:
-                rows = self._tile_rows(start - task.first_row, height, piece)
-                self._make_list(rows, piece.groups, self._list(piece, turn))
-
-            tiles.visit(task.first_tile + turn, make_list)
-
-    def _make_list(self, rows: Sequence[Memory], groups: Size, found: Memory) -> None:
-        count = tir.Local(tir.constant(0, "int64"))
-        with tir.loop(groups) as group:
-            bits = (tir.reinterpret(row[Lanes(group * GROUP, GROUP)], "int32") for row in rows)
-            mask = instructions.nonzero_mask(functools.reduce(operator.or_, bits))
-            depths = self.positions[mask, Lanes(0, GROUP)] + tir.spread(
-                tir.cast(group * GROUP, "uint8"), GROUP
-            )
-            found[Lanes(COUNT_BYTES + count.value, GROUP)] = depths
-            count.value += tir.intrinsic("ctpop", mask)
-        _count(found)[0] = tir.cast(count.value, "int16")
+        self.sums = self.kernel.scratch(self.blocks.most_rows * self.width, self.sum_type)
+        self.lists = self.kernel.scratch(self.piece_count * self.blocks.most_tiles * self.list_bytes, "uint8")
+        with tir.loop(task.tile_count) as turn:
+            self.blocks.tiles.visit(task.first_tile + turn, functools.partial(self._make_lists, task, turn))
 
     def _add_piece(
         self,
@@ -111,12 +121,8 @@ class SparseProduct(Product):
         height: int,
     ) -> None:
         first, found = tir.let(start - task.first_row), self._list(piece, turn)
-        rows, tile = self._tile_rows(first, height, piece), Tile(height, panel, ways=1)
+        tile = Tile(height, panel, self.sum_type, ways=1)
         is_last = self.piece_count == 1 or piece.number == self.piece_count - 1
-
-        def step(entry: Size, _: int) -> None:
-            k = tir.let(tir.cast(found[COUNT_BYTES + entry], "int64"))
-            tile.add_products(tile.elements(rows, k), tile.line(k))
 
         def keep() -> None:
             for row, values in enumerate(tile.results()):
@@ -127,26 +133,135 @@ class SparseProduct(Product):
             self._prefetch_outputs(task, vectors, start, height)
         with tir.when(piece.number > 0):
             tile.update(lambda _, row, vector: self.sums[self._sum(first + row, vector)])
-        count, length = tir.let(tir.cast(_count(found)[0], "int64")), piece.groups * GROUP
+        self._add_listed(tile, first, piece, found, tir.let(tir.cast(_count(found)[0], "int64")))
+        tir.either(
+            is_last, lambda: self._store(task, vectors, start, self._results(tile, first, piece)), keep
+        )
+
+    def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
+        piece_bytes = self.pieces.longest * GROUP * self.line_bytes
+        share = tir.let(ceil_divide(piece_bytes // CACHE_LINE, task.tile_count))
+        with self._each_piece() as piece, tir.loop(task.tile_count) as turn:
+            lines = memory.at(piece.depth * (self.line_bytes // 4))
+            with tir.loop(share, turn * share) as line:
+                tir.prefetch(lines.address_of(0) + PIECES_AHEAD * piece_bytes + line * CACHE_LINE)
+            panel = Panel(self.kernel.target, lines, self.width, len(vectors))
+            add = functools.partial(self._add_piece, task, piece, panel, vectors, turn)
+            self.blocks.tiles.visit(task.first_tile + turn, add)
+
+
+class _OfFloats(_SparseProduct):
+    """A list names the depths, and the rows are read where they lie."""
+
+    LONGEST_PIECE = 256  # so that a byte holds a depth
+    sum_type = "float32"
+
+    def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
+        super().__init__(kernel, left, right, locate, group)
+        self.positions = kernel.constant(_POSITIONS)
+        self.list_bytes = COUNT_BYTES + self.pieces.longest * GROUP
+
+    def _tile_rows(self, first: Size, height: int, piece: _Piece) -> list[Memory]:
+        return [Memory(self.addresses[first + row]).at(piece.offset) for row in range(height)]
+
+    def _begin(self, task: Task) -> None:
+        self.addresses = self.kernel.scratch(self.blocks.most_rows, "int64")
+        super()._begin(task)
+
+    def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
+        first = tir.let(start - task.first_row)
+        with tir.loop(height) as row:
+            self.addresses[first + row] = self._row(task.batch, self._unit(start, row), 0).address_of(0)
+        with self._each_piece() as piece:
+            found = self._list(piece, turn)
+
+            def note(depth: Size, mask: Expr, count: Size) -> None:
+                depths = self.positions[mask, Lanes(0, GROUP)] + tir.spread(tir.cast(depth, "uint8"), GROUP)
+                found[Lanes(COUNT_BYTES + count, GROUP)] = depths
+
+            _scan(self._tile_rows(first, height, piece), piece.groups, found, note)
+
+    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+        rows, length = self._tile_rows(first, tile.rows, piece), piece.groups * GROUP
+
+        def step(entry: Size, _: int) -> None:
+            k = tir.let(tir.cast(found[COUNT_BYTES + entry], "int64"))
+            tile.add_products(tile.elements(rows, k), tile.line(k))
+
         tir.either(
             count * 8 > length * 7,  # so few would be skipped that the plain loop is faster
             lambda: tile.accumulate(length, rows),
             lambda: tile.sweep(count, step, unroll=2),
         )
-        tir.either(is_last, lambda: self._store(task, vectors, start, tile.results()), keep)
 
-    def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
-        piece_bytes = 4 * self.pieces.longest * GROUP * self.width
-        share = tir.let(ceil_divide(piece_bytes // CACHE_LINE, task.tile_count))
-        with self._each_piece() as piece, tir.loop(task.tile_count) as turn:
-            panel = Panel(self.kernel.target, memory.at(piece.depth * self.width), self.width, len(vectors))
-            with tir.loop(share, turn * share) as line:
-                tir.prefetch(panel.memory.address_of(0) + PIECES_AHEAD * piece_bytes + line * CACHE_LINE)
-            add = functools.partial(self._add_piece, task, piece, panel, vectors, turn)
-            self.blocks.tiles.visit(task.first_tile + turn, add)
+
+class _OfHalves(_SparseProduct):
+    """A list has where each depth lies in the panel, and then each row's values at those depths alone."""
+
+    LONGEST_PIECE = 1024
+    sum_type = "int32"
+
+    def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
+        super().__init__(kernel, left, right, locate, group)
+        self.orders = kernel.constant(_POSITIONS.astype("<u2") * 0x202 + 0x100)
+        self.part_bytes = 2 * (self.pieces.longest + 1) * GROUP
+        self.list_bytes = 4 + (1 + self.blocks.tiles.longest) * self.part_bytes
+
+    def _parts(self, found: Memory, height: int, dtype: str) -> list[Memory]:
+        return [Memory(found.address_of(4 + at * self.part_bytes), dtype) for at in range(1 + height)]
+
+    def _begin(self, task: Task) -> None:
+        self.prepared = self.kernel.scratch(self.blocks.tiles.longest * self.row_pitch)
+        self.units_of = self.kernel.scratch(self.blocks.most_rows)
+        super()._begin(task)
+
+    def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
+        with tir.loop(height) as at:
+            row = self.prepared.at(at * self.row_pitch)
+            self._prepare(task.batch, self._unit(start, at), row)
+            self.units_of[start - task.first_row + at] = row[self.depth // 2]
+        halves = Memory(self.prepared.address_of(0), "uint16")
+        with self._each_piece() as piece:
+            rows = [halves.at(2 * at * self.row_pitch + piece.offset) for at in range(height)]
+            found = self._list(piece, turn)
+            parts = self._parts(found, height, "uint16")
+            places = tir.Local(tir.cast(Lanes(0, GROUP, step=self.line_bytes).indices, "uint16"))
+
+            def note(depth: Size, mask: Expr, count: Size) -> None:
+                order = tir.let(self.orders[mask, Lanes(0, GROUP)])
+                values = [tir.let(x) for x in (places.value, *(row[Lanes(depth, GROUP)] for row in rows))]
+                for part, value in zip(parts, values, strict=True):
+                    part[Lanes(count, GROUP)] = permuted(value, order)
+                places.value += tir.like(places.value, GROUP * self.line_bytes)
+
+            count = _scan(rows, piece.groups, found, note)
+            for part in parts:  # an odd one out is paired with zero
+                part[count] = 0
+
+    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+        (places,), (_, *rows) = self._parts(found, 0, "uint16"), self._parts(found, tile.rows, "int32")
+        add = functools.partial(add_products, self.kernel.target, 2)
+
+        def step(pair: Size, _: int) -> None:
+            starts = (
+                tile.panel.memory.address_of(0) + tir.cast(places[2 * pair + at], "int64") for at in range(2)
+            )
+            lines = [Memory(start, "int32") for start in starts]
+            halves = functools.cache(
+                lambda at: [tir.let(line[Lanes(at * self.lanes, self.lanes)]) for line in lines]
+            )
+            words = functools.cache(lambda v: tir.let(interleaved(*halves(v // 2), upper=v % 2)))
+            tile.combine(add, tile.elements(rows, pair), words)
+
+        tile.sweep((count + 1) >> 1, step, unroll=1)
+
+    def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
+        units = tile.elements([self.units_of.at(row) for row in range(tile.rows)], first)
+        return rescaled(tile.results(), units, tile.line(quotient(self.depth - piece.depth, 2)))
 
 
 def build_product(kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
     """Of the kind that the kernel's knobs choose."""
-    kind = SparseProduct if isinstance(ARITHMETICS[kernel.knobs["arithmetic"]], Sparse) else Product
+    arithmetic = ARITHMETICS[kernel.knobs["arithmetic"]]
+    kind = (_OfHalves if arithmetic.prepares else _OfFloats) if arithmetic.skips else Product
     kind(kernel, left, right, locate, group).build()

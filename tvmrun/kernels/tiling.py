@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tvmrun.kernels.arithmetic import Sparse
 from tvmrun.kernels.knobs import Knobs
 from tvmrun.kernels.methods import ARITHMETICS, PLAIN
 from tvmrun.kernels.microkernel import SUMS_IN_FLIGHT
@@ -38,7 +37,8 @@ def tiles_for(target: Target, arithmetic: int = 0) -> Iterator[tuple[int, int]]:
     """The tallest tile of each width; one of more than 8 rows runs out of pointers."""
     for vectors in (2, 3, 4, 1):
         fitting = [rows for rows in range(1, 9) if ARITHMETICS[arithmetic].fits(target, rows, vectors)]
-        yield max(fitting), vectors
+        if fitting:
+            yield max(fitting), vectors
 
 
 def kernel_name(base: str, knobs: Knobs) -> str:
@@ -81,7 +81,9 @@ class Problem:
         )
 
     def prepares(self, knobs: Knobs) -> bool:
-        return ARITHMETICS[knobs["arithmetic"]].prepares
+        """Whether rows are prepared one by one, so that tasks can share them."""
+        method = ARITHMETICS[knobs["arithmetic"]]
+        return method.prepares and not method.skips
 
     def preparing(self, knobs: Knobs, cycles: float, size: float) -> float:
         """The cost of rows that take `cycles` to prepare and then fill `size` bytes."""
@@ -108,7 +110,7 @@ class Problem:
         whole, rest = divmod(math.ceil(self.columns / self.lanes), knobs["vectors"])
         for vectors, count in ((knobs["vectors"], whole), (rest, bool(rest))):
             sums = height * vectors
-            latency = SUMS_IN_FLIGHT / 2 * (sums > 4 or isinstance(method, Sparse))
+            latency = SUMS_IN_FLIGHT / 2 * (sums > 4 or method.skips)
             step = max(sums / 2, (height + vectors) / 1.8, latency) + 0.1 * (height + vectors)
             total += count * (
                 step * self.depth * method.share(height, self.depth) / method.speed(self.target)
@@ -189,6 +191,6 @@ def default_knobs(problem: Problem) -> Knobs:
 
 def rival_knobs(problem: Problem) -> list[Knobs]:
     """Defaults for each arithmetic whose time depends on the data, and for the others together."""
-    varying = [(n,) for n in problem.arithmetics if ARITHMETICS[n].varies]
-    steady = tuple(n for n in problem.arithmetics if not ARITHMETICS[n].varies)
+    varying = [(n,) for n in problem.arithmetics if ARITHMETICS[n].skips]
+    steady = tuple(n for n in problem.arithmetics if not ARITHMETICS[n].skips)
     return [default_knobs(replace(problem, arithmetics=some)) for some in (*varying, steady) if varying]

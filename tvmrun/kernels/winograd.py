@@ -186,8 +186,8 @@ class _Convolution:
             self._transform_segment(pixels, segment * self.form.run, destination)
         if self.factors:
             with tir.loop(self.points) as point:
-                row, factors = destination.at(point * self.line), self.factors.memory.at(point * self.depth)
-                read = scaled(reader(row, self.depth, self.lanes), factors)
+                row = destination.at(point * self.line)
+                read = scaled(reader(row, self.depth, self.lanes), self.factors, point * self.depth)
                 self.arithmetic.prepare(read, self.depth, row, self.lanes)
 
     def finish_patch(self, patch: Size, products: Memory, filters: Lanes) -> None:

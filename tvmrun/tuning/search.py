@@ -66,7 +66,7 @@ class Task:
         return list(found.values())
 
     def untried_rivals(self) -> list[Knobs]:
-        return [knobs for knobs in self.space.rivals if self.space.cost(knobs) not in self._tried]
+        return [knobs for knobs in self.space.rivals() if self.space.cost(knobs) not in self._tried]
 
     def claim(self, knobs: Knobs) -> Knobs:
         self.observe(knobs, None)
