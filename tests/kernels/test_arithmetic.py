@@ -14,7 +14,7 @@ from tvmrun.kernels import methods
 from tvmrun.kernels.convolution import Convolution
 from tvmrun.kernels.matmul import MatMul
 from tvmrun.kernels.runs import Runs
-from tvmrun.kernels.target import TARGETS, host_target, with_dot_products
+from tvmrun.kernels.target import TARGETS, for_integers, host_target
 from tvmrun.kernels.window import Window
 
 each_arithmetic = pytest.mark.parametrize(
@@ -34,7 +34,7 @@ both_targets = pytest.mark.parametrize(
 
 def target_for(name, number=methods.PLAIN):
     base = name.removesuffix("+vnni")
-    target = runnable(base) if base == name else with_dot_products(TARGETS[base])
+    target = runnable(base) if base == name else for_integers(TARGETS[base])
     if not target.extensions and (base != name or number in (methods.INT8, methods.PAIRED_INT16)):
         pytest.skip("it has no dot product of bytes")
     if number == methods.SHORT_INT8:

@@ -18,7 +18,7 @@ from tvmrun.compiler.pipeline import optimize
 from tvmrun.compiler.precision import PRECISIONS
 from tvmrun.errors import Error
 from tvmrun.host import budget
-from tvmrun.kernels.target import Target, host_target, with_dot_products
+from tvmrun.kernels.target import Target, for_integers, host_target
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Job:
         """Integer dot products are asked of the CPU only where they help, so that fp32 builds travel."""
         weights = {tensor.data_type for tensor in imported.model.graph.initializer}
         integers = self.precision != "fp32" or weights & {TensorProto.INT8, TensorProto.UINT8}
-        target = with_dot_products(self.target) if integers and not self.portable else self.target
+        target = for_integers(self.target) if integers and not self.portable else self.target
         bits = PRECISIONS[self.precision].bits
         return Session(
             Codegen(target, compilers), self.threads, lambda layer: self.layer_bits.get(layer, bits)

@@ -93,7 +93,8 @@ class ShortSums(Bytes):
     effort = 1
 
     def speed(self, target: Target) -> float:
-        return 3.2 * self.longest / (self.longest + 1.7 + self.centred)  # each run has a fixed cost
+        fixed = 1.7 + self.centred  # each run's cost, in words
+        return min(3.2, 4 * target.integer_share) * self.longest / (self.longest + fixed)
 
     def row_words(self, depth: int, lanes: int) -> int:
         return int(round_up(Runs.of(depth, self.longest).last + self.centred, lanes))

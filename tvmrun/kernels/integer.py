@@ -48,7 +48,7 @@ class Integer(Arithmetic):
         return rows * vectors + min(rows, vectors) + 2 <= target.registers
 
     def speed(self, target: Target) -> float:
-        return self.parts if has_dot_products(target) else 1.7
+        return self.parts if has_dot_products(target) else min(1.7, 2 * target.integer_share)
 
     def _lines(self, integers: Matrices, *closing: Matrices) -> Matrices:
         """The words, and then lines of any 32-bit type."""
@@ -177,7 +177,7 @@ class PairedInt16(Int16):
         return Paired().fits(target, rows, vectors)
 
     def speed(self, target: Target) -> float:
-        return super().speed(target) * target.paired_speed
+        return super().speed(target) * (1.2 if target.integer_share < 1 else target.paired_speed)
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
         lines, factors = super().encode(matrices)
@@ -292,7 +292,7 @@ class ShortInt8(_Scaled):
     MARGIN = 3  # that rounding may add to a run's length
 
     def speed(self, target: Target) -> float:
-        return 2.9
+        return min(2.9, 4 * target.integer_share)
 
     def row_cycles(self, vectors: float) -> float:
         """Fewer runs than fill a vector take no less time to measure."""

@@ -89,7 +89,7 @@ def available(
     is_x86 = target.machine == "x86_64"
     quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and is_x86
     eight = INT8 if has_dot_products(target) else SHORT_INT8
-    pairs = halves and channels >= 2 * LEAST_DEPTH and has_dot_products(target)
+    pairs = halves and channels >= 2 * LEAST_DEPTH and (has_dot_products(target) or target.integer_share < 1)
     offered = {PAIRED_INT16: pairs, INT16: halves, SPARSE_INT16: halves and skips and is_x86, eight: quarters}
     return (*plain, PAIRED, *itertools.compress(offered, offered.values()))
 

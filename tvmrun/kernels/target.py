@@ -21,6 +21,7 @@ class Target:
     registers: int
     l2_bytes: int
     paired_speed: float = 0.7  # of the paired inner product, against the plain one
+    integer_share: float = 1.0  # of the pipes that multiply floats, that multiply integers too
     extensions: tuple[str, ...] = ()  # beyond `llvm_cpu`, as LLVM spells them
     suits: str = ""  # the family of CPUs that loads it, where a variant for any CPU comes after it
     gpu: str = ""  # the architecture of the GPU that runs its stages; the other fields are then the host's
@@ -58,8 +59,10 @@ def host_target() -> Target:
     raise Error(f"this CPU ({cpu.name()}) has none of the instruction sets {', '.join(TARGETS)}")
 
 
-def with_dot_products(target: Target) -> Target:
-    """With this CPU's integer dot products, if the target is this CPU's own."""
+def for_integers(target: Target) -> Target:
+    """With what this CPU's integer products need and how fast they are, if the target is this CPU's own."""
+    if cpu.family() == "AuthenticAMD-23":  # Zen 1 and 2
+        return replace(target, integer_share=0.5)
     feature = {"x86-64-v4": "avx512_vnni", "x86-64-v3": "avx_vnni"}.get(target.name)
     if feature is None or feature not in cpu.features():
         return target

@@ -13,7 +13,7 @@ from tvm.rpc.server import PopenRPCServerState
 
 from tvmrun.errors import Error
 from tvmrun.host import affinity
-from tvmrun.kernels.target import with_dot_products
+from tvmrun.kernels.target import for_integers
 from tvmrun.tuning import protocol
 from tvmrun.tuning.machine import Machine
 from tvmrun.tuning.protocol import Reply, Request
@@ -31,7 +31,7 @@ class Bench:
     def __init__(self) -> None:
         self._cpus = affinity.tuning_cpus()[0]
         here = Machine.here(self._cpus)
-        self._machine = here._replace(target=with_dot_products(here.target))
+        self._machine = here._replace(target=for_integers(here.target))
         self._worker: Worker | None = None
 
     def describe(self) -> bytes:

@@ -14,7 +14,7 @@ from tvmrun.kernels.convolution import FEW_CHANNELS, Convolution
 from tvmrun.kernels.depthwise import Depthwise
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.sizes import describe, is_static, product
-from tvmrun.kernels.target import host_target, with_dot_products
+from tvmrun.kernels.target import for_integers, host_target
 from tvmrun.kernels.window import Window
 
 FEW_PIXELS = 100
@@ -64,7 +64,7 @@ def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int) -> boo
         1
     ] >= FEW_CHANNELS
     return groups == 1 and (
-        weights.dtype == "int32" or direct or has_dot_products(with_dot_products(host_target()))
+        weights.dtype == "int32" or direct or has_dot_products(for_integers(host_target()))
     )
 
 
