@@ -179,13 +179,14 @@ def paired_order(depth: int) -> list[int]:
 
 def paired_offset(row: Memory, depth: int, zero: Expr, multiply_add: MultiplyAdd) -> Expr:
     """What `sweep_in_pairs` adds to each result of a row."""
-    total, pairs = tir.Local(zero), depth // PERIOD
+    total, pairs = tir.Relay(tirx.Add, zero), depth // PERIOD
 
     def add(at: Any) -> None:
-        total.value = multiply_add(total.value, *(tir.select(at.mask, row[at + n], 0) for n in (0, pairs)))
+        factors = [tir.select(at.mask, row[at + n], 0) for n in (0, pairs)]
+        total.update(lambda running: multiply_add(running, *factors))
 
     for_lanes(pairs, tir.lanes_of(zero), add)
-    return tir.let(tir.fold_lanes(tirx.Add, total.value))
+    return total.result()
 
 
 def sweep_in_pairs(

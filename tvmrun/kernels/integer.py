@@ -112,15 +112,16 @@ def rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -
 def _bounded(read: Reader, depth: int, lanes: int) -> tuple[Memory, Expr, Expr]:
     """A copy of a row; its least value or zero, and its greatest, which a NaN makes infinite."""
     values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
-    least, most, invalid = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(3))
+    zero = tir.constant(0, "float32", lanes)
+    least, most, invalid = tir.Local(zero), tir.Local(zero), tir.Relay(tirx.Add, zero)
 
     def take(at: Lanes, value: Expr) -> None:
         values[at] = value = tir.let(tir.select(at.mask, value, 0))
         least.value, most.value = tirx.Min(value, least.value), tirx.Max(value, most.value)
-        invalid.value = math.multiply_add(value, 0, invalid.value)
+        invalid.update(functools.partial(math.multiply_add, value, 0))
 
     read(take)
-    most.value = tir.select(math.is_nan(invalid.value), np.inf, most.value)
+    most.value = tir.select(math.is_nan(invalid.result()), np.inf, most.value)
     return values, tir.fold_lanes(tirx.Min, least.value), tir.fold_lanes(tirx.Max, most.value)
 
 
@@ -146,20 +147,18 @@ class Int16(_Scaled):
         return self._lines(np.rint(balanced / unit), (scales * unit).astype("f4")), factors
 
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
-        most, total = (tir.Local(tir.constant(0, "float32", lanes)) for _ in range(2))
+        zero = tir.constant(0, "float32", lanes)
+        most, total = tir.Relay(tirx.Max, zero, 2), tir.Relay(tirx.Add, zero)
 
         def take(at: Lanes, value: Expr) -> None:
             row[at] = value = tir.let(tir.select(at.mask, value, 0))
-            size = tir.let(math.absolute(value))
-            most.value, total.value = (
-                tirx.Max(size, most.value),
-                math.multiply_add(size, 1 / depth, total.value),
-            )
+            most.take(size := tir.let(math.absolute(value)))
+            total.update(functools.partial(math.multiply_add, size, 1 / depth))
 
         read(take)
         # The length is at most the root of the largest times the sum, and those two cannot overflow.
-        largest, mean = tir.let(tir.fold_lanes(tirx.Max, most.value)), tir.fold_lanes(tirx.Add, total.value)
-        unit = math.sqrt(largest) * math.sqrt(tir.let(mean)) * (depth**0.5 / self.LONGEST_ROW)
+        largest, mean = most.result(), total.result()
+        unit = math.sqrt(largest) * math.sqrt(mean) * (depth**0.5 / self.LONGEST_ROW)
         unit = tir.let(math.at_least(math.at_least(unit, largest * (1 / self.LARGEST)), 2.0**-126))
         self._pack(row, depth, tir.let(1.0 / unit), tir.like(unit, 0), row, lanes)
         row[depth // 2] = unit

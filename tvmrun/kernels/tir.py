@@ -279,3 +279,23 @@ class Local:
     @value.setter
     def value(self, value: Expr) -> None:
         self._cell[0] = value
+
+
+class Relay:
+    """A reduction of vectors in a loop. A few running values take turns, so that none waits on the last."""
+
+    def __init__(self, combine: Callable[[Expr, Expr], Expr], initial: Expr, turns: int = 4) -> None:
+        self._combine, self._running = combine, [Local(initial) for _ in range(turns)]
+
+    def update(self, step: Callable[[Expr], Expr]) -> None:
+        first, *others = (let(each.value) for each in self._running)
+        for each, value in zip(self._running, [*others, let(step(first))], strict=True):
+            each.value = value
+
+    def take(self, value: Expr) -> None:
+        self.update(lambda running: self._combine(value, running))
+
+    def result(self) -> Expr:
+        """Over all the lanes."""
+        whole = functools.reduce(self._combine, (each.value for each in self._running))
+        return let(fold_lanes(self._combine, whole))
