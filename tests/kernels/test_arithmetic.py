@@ -35,8 +35,10 @@ both_targets = pytest.mark.parametrize(
 def target_for(name, number=methods.PLAIN):
     base = name.removesuffix("+vnni")
     target = runnable(base) if base == name else for_integers(TARGETS[base])
-    if not target.extensions and (base != name or number in (methods.INT8, methods.PAIRED_INT16)):
+    if not target.extensions and (base != name or number == methods.INT8):
         pytest.skip("it has no dot product of bytes")
+    if number == methods.PAIRED_INT16:
+        return dataclasses.replace(target, integer_share=0.5)
     if number == methods.SHORT_INT8:
         return dataclasses.replace(target, extensions=())
     return target

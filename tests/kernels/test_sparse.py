@@ -8,6 +8,7 @@ import pytest
 
 import tvmrun
 from tests.graphs import load_graph, runnable
+from tests.kernels.test_arithmetic import target_for
 from tests.kernels.test_templates import (
     any_image,
     any_knobs,
@@ -24,43 +25,63 @@ from tvmrun.kernels.convolution import METHOD_KNOBS, Convolution
 from tvmrun.kernels.matmul import MatMul
 
 
-def load_sparse(rng, target, op, x_shape, weights, shape_of):
+def load_sparse(rng, target, op, x_shape, weights, shape_of, number=methods.SPARSE):
     def build(graph, x):
         return graph.emit(op, [x, Tensor.constant(weights)], shape_of(x.shape))
 
     def choose(space):
         direct = {name: [0] for name in METHOD_KNOBS if name in space.choices}
-        return any_knobs(rng)(
-            replace(space, choices={**space.choices, **direct, "arithmetic": [methods.SPARSE]})
-        )
+        return any_knobs(rng)(replace(space, choices={**space.choices, **direct, "arithmetic": [number]}))
 
-    model = load_graph(build, x_shape, target=runnable(target), choose=choose)
-    assert any("sparse" in layer.kernel for layer in model.variant.layers)
+    model = load_graph(build, x_shape, target=target, choose=choose, bits=16)
+    assert any(methods.ARITHMETICS[number].label in layer.kernel for layer in model.variant.layers)
     return model
 
 
 @both_targets
+@pytest.mark.parametrize(("number", "tolerance"), [(methods.SPARSE, 1e-4), (methods.SPARSE_INT16, 2e-3)])
 @seeded
 @seeds
-def test_convolution(target, seed):
+def test_convolution(target, number, tolerance, seed):
     rng = randomness.Random(seed)
     window, channels, filters = any_window(rng), rng.choice([32, 72, 264]), rng.choice([5, 32, 100])
+    filters += 16 * (number == methods.SPARSE_INT16)  # its panels take two vectors
     x, shape = any_image(rng, channels, window, most=9)
     x, weights = np.maximum(x - rng.choice([0, 1, 2]), 0), random(filters, channels, *window.taps)
     op = Convolution(window, 1, spread="often zero")
-    model = load_sparse(rng, target, op, shape, weights, lambda x: [x[0], filters, *window.positions(x[2:])])
-    assert_close(model(x), convolved(x, weights, window))
+    model = load_sparse(
+        rng, runnable(target), op, shape, weights, lambda x: [x[0], filters, *window.positions(x[2:])], number
+    )
+    assert_close(model(x), convolved(x, weights, window), tolerance)
 
 
 @both_targets
 @pytest.mark.parametrize("depth", [32, 256, 520, 2056])
 def test_any_share_of_zeros_gives_the_exact_sums_and_no_nan_is_lost(target, depth):
     rng, weights = randomness.Random(depth), np.rint(random(depth, 75) * 9)
-    model = load_sparse(rng, target, MatMul("often zero"), ("n", depth), weights, lambda x: [x[0], 75])
+    model = load_sparse(
+        rng, runnable(target), MatMul("often zero"), ("n", depth), weights, lambda x: [x[0], 75]
+    )
     for rows, kept in [(1, 0.5), (29, 0), (29, 0.02), (29, 0.5), (200, 1)]:
         x = np.ceil(np.abs(random(rows, depth)) * 9) * (np.random.default_rng(0).random((rows, depth)) < kept)
         x[rows // 2, -1] = np.nan if rows > 1 else -3
         np.testing.assert_array_equal(model(x), x @ weights)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4+vnni"])
+@pytest.mark.parametrize(("depth", "columns"), [(32, 17), (520, 75), (2056, 130)])
+def test_in_16_bits_any_share_of_zeros_gives_the_results_of_skipping_none(target, depth, columns):
+    rng, weights, target = randomness.Random(depth), random(depth, columns), target_for(target)
+    sparse, dense = (
+        load_sparse(
+            rng, target, MatMul("often zero"), ("n", depth), weights, lambda x: [x[0], columns], number
+        )
+        for number in (methods.SPARSE_INT16, methods.INT16)
+    )
+    for rows, kept in [(1, 0.5), (29, 0), (29, 0.02), (29, 0.5), (200, 1)]:
+        x = random(rows, depth) * (np.random.default_rng(0).random((rows, depth)) < kept)
+        x[rows // 2, -1], x[rows // 3, 0] = (np.nan, np.inf) if rows > 1 else (-3, 1)
+        np.testing.assert_array_equal(sparse(x), dense(x))
 
 
 @pytest.mark.parametrize(

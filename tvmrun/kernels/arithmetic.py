@@ -79,6 +79,10 @@ class Arithmetic:
         """The sums, the shorter operand whole, and one element of the longer."""
         return rows * vectors + min(rows, vectors) + 1 <= target.registers
 
+    def widths(self, depth: int) -> tuple[int, ...]:
+        """In vectors, of the tiles that may be the default."""
+        return 2, 3, 4, 1
+
     def speed(self, target: Target) -> float:
         return 1.0
 
@@ -92,6 +96,10 @@ class Arithmetic:
 
     def row_words(self, depth: int, lanes: int) -> int:
         return int(round_up(depth + 2 * self.prepares, lanes))
+
+    def row_bytes(self, depth: int) -> float:
+        """That a task keeps of a prepared row."""
+        return 4 * self.row_words(depth, 1)
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any] | None]:
         """The lines of the panels, [..., lines, columns], and any factors for the rows."""
@@ -122,10 +130,15 @@ class Sparse(Arithmetic):
     skips = True
     GROUP: ClassVar[int] = 8  # depths that are tested at once
     PIECE_BYTES: ClassVar[int] = 16 << 10
+    DEEP: ClassVar[int] = 2048
     DEEPEST: ClassVar[int] = 1 << 16  # a task keeps a byte for each depth and tile
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return rows <= 4 and super().fits(target, rows, vectors)
+
+    def widths(self, depth: int) -> tuple[int, ...]:
+        """Fewer rows share more zeros, but wider tiles take shorter pieces."""
+        return 2, 3, 4, 6 if depth >= self.DEEP else 1
 
     def speed(self, target: Target) -> float:
         """Marked down where the paired product pays, since that gains on any input."""
@@ -133,7 +146,7 @@ class Sparse(Arithmetic):
 
     def share(self, rows: float, depth: int) -> float:
         """A little over what trained ResNets show. Their deepest layers are the sparsest."""
-        return float(1 - 0.45 * rows**-0.4) * (0.8 if depth >= 2048 else 1)
+        return float(0.28 * rows**0.45 if depth >= self.DEEP else 1 - 0.45 * rows**-0.4)
 
     def row_cycles(self, vectors: float) -> float:
         return 2.5 * vectors + 8

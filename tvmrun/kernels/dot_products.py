@@ -1,6 +1,6 @@
 """x86's products of the bytes or halves in each 32-bit word, and their meaning in plain instructions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 
@@ -43,11 +43,11 @@ def words_of(halves: Expr) -> Expr:
     return tirx.reinterpret(f"int32x{tir.lanes_of(halves) // 2}", halves)
 
 
-def interleaved(first: Expr, second: Expr, upper: int) -> Expr:
+def interleaved(pair: Sequence[Expr], upper: int) -> Expr:
     """Words that each hold a half from both, out of the lower or upper part of every 128 bits."""
-    count = 2 * tir.lanes_of(first)
+    count = 2 * tir.lanes_of(pair[0])
     order = [at // 4 * 8 + upper * 4 + at % 4 + side for at in range(count // 2) for side in (0, count)]
-    return words_of(tirx.Shuffle([halves_of(first), halves_of(second)], order))
+    return words_of(tirx.Shuffle(list(map(halves_of, pair)), order))
 
 
 def permuted(halves: Expr, order: Expr) -> Expr:

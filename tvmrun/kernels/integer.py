@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -75,7 +75,7 @@ class _Scaled(Integer):
     """A word holds element k of each half, or each quarter, of a row. So packing needs no shuffles."""
 
     prepares = True
-    effort = 3
+    effort = 4
     deepest: ClassVar[int]
 
     def _pack(self, values: Memory, depth: int, inverse: Expr, zero: Expr, row: Memory, lanes: int) -> None:
@@ -170,7 +170,7 @@ class PairedInt16(Int16):
 
     label = "paired int16"
     LARGEST = 16000.0
-    effort = 4
+    effort = 5
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return Paired().fits(target, rows, vectors)
@@ -218,15 +218,19 @@ class SparseInt16(Sparse, Int16):
     label = "sparse int16"
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
-        return (
-            vectors % 2 == 0 and rows * vectors + min(rows, vectors) + 2 + (vectors > 2) <= target.registers
+        """Interleaving takes a pair of vectors, and one register more."""
+        return vectors % 2 == 0 and super().fits(
+            replace(target, registers=target.registers - 1), rows, vectors
         )
 
     def speed(self, target: Target) -> float:
-        return super().speed(target) * Int16().speed(target)
+        return min(Int16().speed(target), 1.4)
 
     def row_cycles(self, vectors: float) -> float:
         return super().row_cycles(vectors) + Int16().row_cycles(vectors)
+
+    def row_bytes(self, depth: int) -> float:
+        return 3 * depth * self.share(2, depth)
 
     def arrange(self, panels: Matrices, lanes: int) -> Matrices:
         words = panels[..., :-1, :]

@@ -65,6 +65,7 @@ class _SparseProduct(Product):
     """A task first makes a list for each piece and tile, which starts with a count of the depths kept."""
 
     LONGEST_PIECE: int
+    sum_type: str
     list_bytes: int
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
@@ -250,7 +251,7 @@ class _OfHalves(_SparseProduct):
             halves = functools.cache(
                 lambda at: [tir.let(line[Lanes(at * self.lanes, self.lanes)]) for line in lines]
             )
-            words = functools.cache(lambda v: tir.let(interleaved(*halves(v // 2), upper=v % 2)))
+            words = functools.cache(lambda v: tir.let(interleaved(halves(v // 2), v % 2)))
             tile.combine(add, tile.elements(rows, pair), words)
 
         tile.sweep((count + 1) >> 1, step, unroll=1)

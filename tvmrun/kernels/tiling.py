@@ -33,10 +33,11 @@ CROSSING_RATE = 1.2  # writing lines that another core has read, and reading the
 TASK_CYCLES = 150.0
 
 
-def tiles_for(target: Target, arithmetic: int = 0) -> Iterator[tuple[int, int]]:
+def tiles_for(target: Target, arithmetic: int = 0, depth: int = 0) -> Iterator[tuple[int, int]]:
     """The tallest tile of each width; one of more than 8 rows runs out of pointers."""
-    for vectors in (2, 3, 4, 1):
-        fitting = [rows for rows in range(1, 9) if ARITHMETICS[arithmetic].fits(target, rows, vectors)]
+    method = ARITHMETICS[arithmetic]
+    for vectors in method.widths(depth):
+        fitting = [rows for rows in range(1, 9) if method.fits(target, rows, vectors)]
         if fitting:
             yield max(fitting), vectors
 
@@ -136,7 +137,7 @@ class Problem:
     def cost(self, knobs: Knobs) -> float:
         row_blocks, column_blocks = self.blocks(knobs)
         method = ARITHMETICS[knobs["arithmetic"]]
-        row_bytes = 4 * method.row_words(self.depth, 1) if self.prepares(knobs) else self.left_bytes
+        row_bytes = method.row_bytes(self.depth) if method.prepares else self.left_bytes
         left, room = self.batches * self.rows * row_bytes, self.target.l2_bytes / 2
         block_bytes = left / max(self.batches * row_blocks, 1)
         panel_bytes = method.weight_bytes * self.depth * knobs["vectors"] * self.lanes
@@ -162,7 +163,8 @@ class Problem:
         """The register tiles worth considering for a default, best first."""
         unit, found = self.row_multiple, []
         for arithmetic in self.arithmetics:
-            shapes = {(rows // unit * unit, vectors) for rows, vectors in tiles_for(self.target, arithmetic)}
+            tallest = tiles_for(self.target, arithmetic, self.depth)
+            shapes = {(rows // unit * unit, vectors) for rows, vectors in tallest}
             shapes |= {(unit, 4)} if self.rows <= 2 else {(unit, 2)} if unit > 1 else set()
             whole = {"block": 1, "panels": 1, "by_columns": 0, "arithmetic": arithmetic, "shared": 0}
             found += [{"rows": rows, "vectors": vectors, **whole} for rows, vectors in sorted(shapes) if rows]
