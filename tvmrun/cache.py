@@ -4,6 +4,7 @@ An entry's name is a hash of all that decides its content, so entries never go s
 Finding one imports neither TVM nor onnx, takes no lock and writes nothing.
 """
 
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -18,10 +19,10 @@ from tvmrun import artifact
 from tvmrun.errors import Error
 from tvmrun.files import StrPath, atomic_write
 from tvmrun.host import cpu
-from tvmrun.version import __version__
 
 VARIABLE = "TVMRUN_CACHE_DIR"
 _DEFAULT_LOGS = "tuning_logs"
+_PACKAGE = Path(__file__).parent
 
 
 def folder() -> Path:
@@ -56,6 +57,15 @@ def _file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+@functools.cache
+def _own_digest(package: Path) -> str:
+    """Of tvmrun's source. An install from git can bring a corrected kernel under the same version number."""
+    digest = xxhash.xxh3_128()
+    for path in sorted(package.rglob("*.py"), key=str):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def _describe(value: Any) -> Any:
     """An option as JSON that differs whenever its meaning does."""
     if isinstance(value, Mapping):
@@ -78,7 +88,7 @@ def _entry(model: Path, digest: str, external_files: list[str], options: Mapping
         "model": [digest, *(_file_digest(model.parent / name) for name in external_files)],
         "options": {name: described for name, value in given.items() if (described := _describe(value))},
         "cpu": [cpu.identity(), *sorted(cpu.features())],
-        "version": [__version__, artifact.FORMAT_VERSION],
+        "version": _own_digest(_PACKAGE),
     }
     return folder() / f"{xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())}.tvmrun"
 

@@ -67,7 +67,7 @@ def test_changed_external_data_is_compiled_again(tmp_path):
         added_by(path)
 
 
-def test_options_records_cpu_and_version_are_each_part_of_the_key(tmp_path, monkeypatch):
+def test_options_records_cpu_and_own_source_are_each_part_of_the_key(tmp_path, monkeypatch):
     model = save_adder(tmp_path / "m.onnx", 2)
     entries = [cache.compiled(model), cache.compiled(model, shapes={"x": (2, 3)})]
     assert cache.compiled(model, shapes={"x": [2, 3]}, constants={}, sample=None) == entries[1]
@@ -77,7 +77,9 @@ def test_options_records_cpu_and_version_are_each_part_of_the_key(tmp_path, monk
     more_features = cpu.features() | {"avx1024"}
     monkeypatch.setattr(cpu, "features", lambda: more_features)
     entries.append(cache.compiled(model))
-    monkeypatch.setattr(cache, "__version__", "99")
+    upgraded = shutil.copytree(cache._PACKAGE, tmp_path / "upgraded")
+    (upgraded / "kernels/gemm.py").write_text("")
+    monkeypatch.setattr(cache, "_PACKAGE", upgraded)
     entries.append(cache.compiled(model))
     assert len(set(entries)) == 5
 
