@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tvmrun.kernels.blocks import LARGEST_SCRATCH
 from tvmrun.kernels.knobs import Knobs
 from tvmrun.kernels.methods import ARITHMETICS, PLAIN
 from tvmrun.kernels.microkernel import SUMS_IN_FLIGHT
@@ -102,7 +103,14 @@ class Problem:
             and knobs["panels"] in _needed("panels", self.panels(knobs))
             and (not knobs["shared"] or (self.prepares(knobs) and self.blocks(knobs)[1] > 1))
             and (not knobs["by_columns"] or min(self.blocks(knobs)) > 1)
+            and self._has_room(knobs)
         )
+
+    def _has_room(self, knobs: Knobs) -> bool:
+        """Prepared rows that cannot be shared must fit a task's scratch."""
+        unshared = ARITHMETICS[knobs["arithmetic"]].prepares and not self.prepares(knobs)
+        size = 2 * self.depth * knobs["rows"] * knobs["block"]
+        return not unshared or knobs["block"] == 1 or size <= LARGEST_SCRATCH
 
     def arithmetic(self, knobs: Knobs) -> float:
         """Cycles in the micro-kernel, if its operands are at hand."""
