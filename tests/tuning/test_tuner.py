@@ -12,7 +12,9 @@ import pytest
 
 import tvmrun
 from tests.models import assert_close, random, reference, save_classifier, save_model
+from tvmrun import artifact
 from tvmrun.host import cpu
+from tvmrun.kernels.target import host_target
 from tvmrun.records import log
 from tvmrun.tuning import crew
 from tvmrun.tuning.worker import Worker
@@ -127,3 +129,23 @@ def test_a_model_with_no_knobs_is_still_compiled(tmp_path):
     report = tvmrun.tune(path, seconds=30, logs=tmp_path)
     assert report.trials == 0
     assert_close(tvmrun.load(report.path)(random(4)), random(4).clip(0))
+
+
+def test_named_targets_are_built_from_the_records(model, tmp_path):
+    options = {"target": [host_target().name, "aarch64"], "logs": tmp_path / "logs", "threads": 1}
+    report = tvmrun.tune(model, seconds=1, **options)
+    assert report.path == model.with_suffix(".tvmrun")
+    tuned, compiled = (
+        artifact.read(path).manifest.variants
+        for path in (report.path, tvmrun.compile(model, tmp_path / "again.tvmrun", **options))
+    )
+    assert {variant.target for variant in tuned} == set(options["target"])
+    assert [variant.layers for variant in tuned] == [variant.layers for variant in compiled]
+
+
+@pytest.mark.parametrize(
+    "options", [{"target": "cuda:sm_90"}, {"target": "x86-64-v3", "rpc": "unused", "key": "k"}]
+)
+def test_a_target_that_cannot_be_tuned_is_refused(model, options):
+    with pytest.raises(tvmrun.Error, match="--target"):
+        tvmrun.tune(model, **options)

@@ -1,7 +1,4 @@
 import time
-from typing import Annotated
-
-import typer
 
 import tvmrun
 from tvmrun import artifact, config
@@ -21,14 +18,7 @@ def command(
     logs: options.Logs = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            "--target",
-            metavar="T[,T]",
-            help="x86-64-v2, -v3, -v4, aarch64 or cuda:sm_NN. Default: this CPU's best.",
-        ),
-    ] = None,
+    target: options.Target = None,
     threads: options.Threads = None,
     config_file: options.ConfigFile = None,
 ) -> None:

@@ -84,6 +84,14 @@ Precision = Annotated[
 MaxError = Annotated[
     float | None, typer.Option("--max-error", metavar="E", help="The most that a lower precision may cost.")
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        "--target",
+        metavar="T[,T]",
+        help="x86-64-v2, -v3, -v4, aarch64 or cuda:sm_NN. Default: this CPU's best.",
+    ),
+]
 Inputs = Annotated[
     Path | None, typer.Option("--input", metavar="X.npz", help="Inputs by name. Default: made up.")
 ]

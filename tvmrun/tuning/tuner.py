@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from tvmrun import artifact, kernels  # noqa: F401  (first, to undo what importing TVM does to the process)
-from tvmrun.compiler.driver import Part, Sample, from_records, output_path, read_sample, write_checked
+from tvmrun.compiler.driver import (
+    Part,
+    Sample,
+    compile_model,
+    from_records,
+    output_path,
+    read_sample,
+    write_checked,
+)
 from tvmrun.compiler.job import Job
 from tvmrun.compiler.mixing import with_mix
 from tvmrun.compiler.precision import split_sample
@@ -18,6 +26,7 @@ from tvmrun.errors import Error
 from tvmrun.files import StrPath
 from tvmrun.host import affinity, budget
 from tvmrun.kernels.knobs import Knobs
+from tvmrun.kernels.target import host_target, named_targets
 from tvmrun.records import log
 from tvmrun.records.book import DEFAULT_FOLDER, Book
 from tvmrun.runtime import settings
@@ -50,6 +59,7 @@ def tune(
     sample: Sample | None = None,
     precision: str = "fp32",
     max_error: float | None = None,
+    target: str | Sequence[str] | None = None,
     rpc: str | None = None,
     key: str | None = None,
     progress: Callable[[Progress], object] | None = None,
@@ -64,6 +74,8 @@ def tune(
         raise Error(f"cannot tune for {seconds!r} seconds; give a positive number")
     if (rpc is None) != (key is None):
         raise Error("--rpc and --key go together: give the tracker's HOST:PORT, and the servers' key")
+    if target is not None:
+        _check_targets(target, rpc)
     start, path = time.monotonic(), output_path(model, output, sample)
     cores, reason = affinity.tuning_cpus(cpus)
     count = settings.resolve(threads=threads).chosen().get("threads")
@@ -79,11 +91,23 @@ def tune(
             machine.target,
             precision,
             max_error,
-            portable=farm is not None,  # the servers' target is complete; this CPU must add nothing
+            portable=farm is not None or target is not None,  # this CPU must add nothing to those
         )
         show = progress or (lambda _: None)
         run = Run(job, machine.identity, farm, Path(logs), folder, cores, reason, start, seconds, show)
-        return run.complete(path, sample)
+        report = run.complete(path if target is None else folder / "tuned.tvmrun", sample)
+    if target is not None:
+        options: dict[str, Any] = {"shapes": shapes, "constants": constants, "sample": sample, "logs": logs}
+        options |= {"threads": job.threads, "precision": precision, "max_error": max_error}
+        compile_model(model, path, target=target, **options)
+    return report._replace(path=path)
+
+
+def _check_targets(names: str | Sequence[str], rpc: str | None) -> None:
+    if rpc is not None:
+        raise Error("--rpc builds for the servers' own CPU; leave out --target")
+    if (own := host_target().name) not in [each.name for each in named_targets(names)]:
+        raise Error(f"only {own} can be tuned on this CPU; add it to --target, or tune elsewhere with --rpc")
 
 
 class Run:
