@@ -35,13 +35,25 @@ both_targets = pytest.mark.parametrize(
 def target_for(name, number=methods.PLAIN):
     base = name.removesuffix("+vnni")
     target = runnable(base) if base == name else for_integers(TARGETS[base])
-    if not target.extensions and (base != name or number == methods.INT8):
+    if not target.extensions and base != name:
         pytest.skip("it has no dot product of bytes")
     if number == methods.PAIRED_INT16:
         return dataclasses.replace(target, integer_share=0.5)
     if number == methods.SHORT_INT8:
         return dataclasses.replace(target, extensions=())
     return target
+
+
+@pytest.fixture(autouse=True)
+def offer_both_products_of_bytes(monkeypatch):
+    """Without VNNI, the one that it takes runs in plain instructions."""
+    available = methods.available
+
+    def more(*arguments):
+        found = available(*arguments)
+        return (*found, *[methods.INT8] * (methods.SHORT_INT8 in found))
+
+    monkeypatch.setattr(methods, "available", more)
 
 
 def load_matmul(weights, number, target="x86-64-v3"):

@@ -14,10 +14,11 @@ from tvmrun import artifact
 from tvmrun.artifact import Build, Manifest, TensorSpec
 from tvmrun.compiler.backend.lowering import Choose
 from tvmrun.compiler.batching import rows_are_independent
+from tvmrun.compiler.calibration import calibrated
 from tvmrun.compiler.frontend.importer import Imported
 from tvmrun.compiler.job import Job, write_draft
-from tvmrun.compiler.mixing import halves, with_mix
-from tvmrun.compiler.precision import PRECISIONS, Feed, Yardstick, split_sample
+from tvmrun.compiler.mixing import with_mix
+from tvmrun.compiler.precision import PRECISIONS, Feed, Yardstick, halves, split_sample
 from tvmrun.compiler.verify import verify
 from tvmrun.compiler.verify.trial import make_trial
 from tvmrun.errors import Error
@@ -81,13 +82,18 @@ def compile_model(
         _defaults if plain else from_records(Book.read(logs, each.name, count))
         for each, plain in zip(targets, generic, strict=True)
     ]
-    jobs = [with_mix(job, imported, choose, feed) for job, choose in zip(jobs, choices, strict=True)]
+    jobs = [settled(job, imported, choose, feed) for job, choose in zip(jobs, choices, strict=True)]
     parts = [
         Part(job, job.build(for_gpus if job.target.gpu else imported, choose), choose)
         for job, choose in zip(jobs, choices, strict=True)
     ]
     write_checked(imported, parts, path, feed)
     return path
+
+
+def settled(job: Job, imported: Imported, choose: Choose, sample: Feed | None) -> Job:
+    """With all that its precision learns from the sample."""
+    return with_mix(calibrated(job, imported, sample), imported, choose, sample)
 
 
 def read_sample(sample: Sample | None, inputs: Sequence[TensorSpec]) -> Feed | None:
@@ -111,7 +117,7 @@ def _check(
     job, build, choose = part
     draft = write_draft(folder / f"{job.target.name}-{job.precision}.tvmrun", imported, build)
     if job.precision != "fp32" and not fitness.obstacle(job.target):
-        exact = replace(job, precision="fp32", max_error=None, layer_bits={})
+        exact = job.in_fp32()
         check = _check(imported, Part(exact, exact.build(imported, choose), choose), feeds, folder)
         fair = halves(imported.inputs, feeds)[1] if job.precision == "auto" else feeds
         loss = Yardstick(folder / f"{job.target.name}-fp32.tvmrun", fair).loss(draft)

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from onnx import TensorProto
 
@@ -14,10 +14,12 @@ from tvmrun.compiler.backend.build import build_variant
 from tvmrun.compiler.backend.codegen import Codegen
 from tvmrun.compiler.backend.lowering import Choose, Session
 from tvmrun.compiler.frontend.importer import Imported, import_model
+from tvmrun.compiler.graph import nodes_of
 from tvmrun.compiler.pipeline import optimize
 from tvmrun.compiler.precision import PRECISIONS
 from tvmrun.errors import Error
 from tvmrun.host import budget
+from tvmrun.kernels.kernel import Typical
 from tvmrun.kernels.target import Target, for_integers, host_target
 
 
@@ -34,6 +36,7 @@ class Job:
     max_error: float | None = None
     portable: bool = False  # if not, the code may use all that this CPU has
     layer_bits: Mapping[str, int] = field(default_factory=dict)  # what "auto" has chosen
+    typical: Mapping[int, Typical] = field(default_factory=dict)  # by a node's position, from calibration
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -48,6 +51,9 @@ class Job:
         elif self.precision == "fp32":
             raise Error("--max-error bounds a lower precision; add --precision auto")
 
+    def in_fp32(self) -> Self:
+        return replace(self, precision="fp32", max_error=None, layer_bits={}, typical={})
+
     def imported(self, outputs: Sequence[str] | None = None) -> Imported:
         imported = import_model(self.source, self.shapes, self.constants, outputs)
         return imported._replace(function=optimize(imported.function, self.target))
@@ -58,8 +64,12 @@ class Job:
         integers = self.precision != "fp32" or weights & {TensorProto.INT8, TensorProto.UINT8}
         target = for_integers(self.target) if integers and not self.portable else self.target
         bits = PRECISIONS[self.precision].bits
+        nodes = nodes_of(imported.function) if self.typical else []
         return Session(
-            Codegen(target, compilers), self.threads, lambda layer: self.layer_bits.get(layer, bits)
+            Codegen(target, compilers),
+            self.threads,
+            lambda layer: self.layer_bits.get(layer, bits),
+            {nodes[position].outputs[0]: each for position, each in self.typical.items()},
         )
 
     def build(self, imported: Imported, choose: Choose) -> Build:

@@ -13,12 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tvmrun.artifact import TensorSpec
 from tvmrun.compiler.backend.build import build_variant
 from tvmrun.compiler.backend.lowering import Choose, Session
 from tvmrun.compiler.frontend.importer import Imported
 from tvmrun.compiler.job import Job, write_draft
-from tvmrun.compiler.precision import Feed, Yardstick, split_sample
+from tvmrun.compiler.precision import Feed, Yardstick, halves, split_sample
 from tvmrun.errors import Error
 from tvmrun.host import budget, fitness
 from tvmrun.kernels.knobs import Knobs, Space
@@ -78,18 +77,6 @@ def _steps(builds: _Builds, yardstick: Yardstick) -> list[_Step]:
     return sorted(steps, key=lambda step: step.price)
 
 
-def halves(inputs: Sequence[TensorSpec], feeds: Sequence[Feed]) -> tuple[Sequence[Feed], Sequence[Feed]]:
-    """Samples to choose by, and samples that are held out."""
-    if len(feeds) == 1:  # a free batch size took them all at once
-        singles = [
-            TensorSpec(x.name, x.dtype, [n if isinstance(n, int) else 1 for n in x.shape]) for x in inputs
-        ]
-        feeds = split_sample(singles, feeds[0])
-    if len(feeds) < 2:
-        raise Error("precision auto needs real inputs; give --sample with at least two, and better sixteen")
-    return feeds[::2], feeds[1::2]
-
-
 def with_mix(job: Job, imported: Imported, choose: Choose, sample: Feed | None) -> Job:
     """The job with its layers' bits settled."""
     if job.precision != "auto":
@@ -97,6 +84,8 @@ def with_mix(job: Job, imported: Imported, choose: Choose, sample: Feed | None) 
     if fitness.obstacle(job.target):
         raise Error(f"precision auto must run its builds, but cannot run {job.target.name}; choose 16bit")
     chosen_by, held_out = halves(imported.inputs, split_sample(imported.inputs, sample) if sample else [])
+    if not held_out:
+        raise Error("precision auto needs real inputs; give --sample with at least two, and better sixteen")
     bound = job.max_error or 0
     session = job.session(imported, budget.thread_budget())
     with session.codegen, tempfile.TemporaryDirectory(prefix="tvmrun-") as folder:

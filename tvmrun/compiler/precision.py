@@ -29,6 +29,7 @@ PRECISIONS = {
     "int8": Precision(8, 0.5),
     "auto": Precision(32, 0),  # it has bits for each layer, and the user's bound
 }
+CALIBRATED = ("int8", "auto")  # those that may multiply in 8 bits
 
 
 def split_sample(specs: Sequence[TensorSpec], sample: Feed) -> list[Feed]:
@@ -42,6 +43,16 @@ def split_sample(specs: Sequence[TensorSpec], sample: Feed) -> list[Feed]:
         return [sample]
     parts = {spec.name: np.split(np.asarray(sample[spec.name]), count) for spec in specs}
     return [{name: arrays[at] for name, arrays in parts.items()} for at in range(count)]
+
+
+def halves(inputs: Sequence[TensorSpec], feeds: Sequence[Feed]) -> tuple[Sequence[Feed], Sequence[Feed]]:
+    """Samples to choose by, and samples that are held out."""
+    if len(feeds) == 1:  # a free batch size took them all at once
+        singles = [
+            TensorSpec(x.name, x.dtype, [n if isinstance(n, int) else 1 for n in x.shape]) for x in inputs
+        ]
+        feeds = split_sample(singles, feeds[0])
+    return feeds[::2], feeds[1::2]
 
 
 class Yardstick:

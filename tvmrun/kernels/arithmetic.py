@@ -9,7 +9,7 @@ and a panel with a line of each.
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from tvm import tirx
 
 from tvmrun.kernels import math, tir
 from tvmrun.kernels.arrays import Array, Lanes, Memory, for_lanes
+from tvmrun.kernels.kernel import Typical
 from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, round_up
 from tvmrun.kernels.target import Target
@@ -105,6 +106,16 @@ class Arithmetic:
         """The lines of the panels, [..., lines, columns], and any factors for the rows."""
         return matrices, None
 
+    def fitted(self, typical: Typical | None) -> Self:
+        """For such inputs, if knowing them helps."""
+        return self
+
+    def scaled(self, read: Reader, factors: Array | None, start: Size = 0) -> Reader:
+        """Times the factors that `encode` gave, if any."""
+        if factors is None:
+            return read
+        return lambda take: read(lambda at, value: take(at, value * factors.memory[at + start]))
+
     def arrange(self, panels: Matrices, lanes: int) -> Matrices:
         """[..., line, width], in the order that it reads each line."""
         return panels
@@ -155,13 +166,6 @@ class Sparse(Arithmetic):
 def reader(source: Memory, depth: int, lanes: int) -> Reader:
     """For a dense row."""
     return lambda take: for_lanes(depth, lanes, lambda at: take(at, source[at]))
-
-
-def scaled(read: Reader, factors: Array | None, start: Size = 0) -> Reader:
-    """Times the factors that `encode` gave, if any."""
-    if factors is None:
-        return read
-    return lambda take: read(lambda at, value: take(at, value * factors.memory[at + start]))
 
 
 def _normalise(read: Reader, depth: int, row: Memory, lanes: int) -> Expr:

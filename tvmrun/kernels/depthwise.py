@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmrun.kernels import methods, tiling, tir
-from tvmrun.kernels.arithmetic import reader, scaled
+from tvmrun.kernels.arithmetic import reader
 from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within, store_all
 from tvmrun.kernels.blocks import Preparation, Split, for_panel, prepare_all
 from tvmrun.kernels.convolution import likely_image
@@ -199,7 +199,7 @@ class _Builder:
         self.channels, self.lanes = weights.shape[0], lanes_for(kernel.target, weights.dtype)
         self.width = self.knobs["vectors"] * self.lanes
         self.weights = kernel.constant(panels_of(_matrix(weights.layout), self.width))
-        self.arithmetic = ARITHMETICS[self.knobs["arithmetic"]]
+        self.arithmetic = methods.chosen(kernel)
         kernel.flops = 2 * product([*self.output.shape, *self.window.taps])
         self.pointwise: Array | None = None
         if op.expansion:
@@ -229,7 +229,7 @@ class _Builder:
 
         def write(at: Size, pixel: Size, row: Memory) -> None:
             source = image.memory.at(image.offset({(0,): at, (2, 3): pixel}))
-            read = scaled(reader(source, depth, self.lanes), factors)
+            read = self.arithmetic.scaled(reader(source, depth, self.lanes), factors)
             self.arithmetic.prepare(read, depth, row, self.lanes)
 
         words = self.arithmetic.row_words(depth, self.lanes)

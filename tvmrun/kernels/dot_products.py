@@ -77,7 +77,13 @@ def add_products(target: Target, parts: int, total: Expr, *pair: Expr) -> Expr:
     if has_dot_products(target):
         name = f"llvm.x86.avx512.vpdp{'busd' if parts == 4 else 'wssd'}.{32 * lanes}"
         return tirx.call_llvm_pure_intrin(total.ty, name, total, *operands)
-    assert parts == 2
+    if parts == 4:
+        for odd in range(2):
+            left, right = (
+                byte_of(words, odd, kind) for words, kind in zip(pair, ("uint16", "int16"), strict=True)
+            )
+            total = add_products(target, 2, total, left, right)
+        return total
     if native := _native(_OF_HALVES, target, lanes):
         return total + tirx.call_llvm_pure_intrin(total.ty, native, *operands)
     return add_products_of_halves(total, *pair)

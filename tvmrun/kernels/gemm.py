@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from tvmrun.kernels import tir
-from tvmrun.kernels.arithmetic import Arithmetic, scaled
+from tvmrun.kernels import methods, tir
+from tvmrun.kernels.arithmetic import Arithmetic
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Task, for_panel
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.mapping import fill
-from tvmrun.kernels.methods import ARITHMETICS
 from tvmrun.kernels.microkernel import UNROLL, Panel, Tile, drain, lanes_for
 from tvmrun.kernels.sizes import (
     Expr,
@@ -101,7 +100,7 @@ class Product:
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
         self.kernel, self.left, self.right, self.locate, self.group = kernel, left, right, locate, group
-        self.arithmetic = ARITHMETICS[kernel.knobs["arithmetic"]]
+        self.arithmetic = methods.chosen(kernel)
         self.lanes = lanes_for(kernel.target, left.layout.dtype)
         self.width = kernel.knobs["vectors"] * self.lanes
         self.packed, self.factors = pack(kernel, right, self.width, self.arithmetic)
@@ -164,7 +163,7 @@ class Product:
                     )
 
             row = prepared.at(member * self.row_pitch)
-            self.arithmetic.prepare(scaled(read, self.factors), self.depth, row, self.lanes)
+            self.arithmetic.prepare(self.arithmetic.scaled(read, self.factors), self.depth, row, self.lanes)
 
     def _multiply(self, task: Task, units: Sequence[Size], panel: Panel) -> list[list[Expr]]:
         members = list(itertools.product(units, range(self.group)))

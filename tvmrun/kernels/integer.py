@@ -1,4 +1,4 @@
-"""Products of floats in 16-bit and 8-bit integers, scaled row by row."""
+"""Products of floats in integers, scaled row by row: what all share, and those in 16 bits."""
 
 import functools
 from collections.abc import Sequence
@@ -24,17 +24,14 @@ from tvmrun.kernels.arithmetic import (
 )
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
 from tvmrun.kernels.dot_products import (
-    add_byte_pairs,
     add_products,
     add_products_of_halves,
-    byte_of,
     halves_of,
     has_dot_products,
     words_of,
 )
 from tvmrun.kernels.microkernel import Loader, Panel, Tile
-from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
-from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient, round_up
+from tvmrun.kernels.sizes import Expr, Size, quotient
 from tvmrun.kernels.target import Target
 
 
@@ -71,7 +68,7 @@ class Integer(Arithmetic):
 
 
 @dataclass(frozen=True)
-class _Scaled(Integer):
+class Scaled(Integer):
     """A word holds element k of each half, or each quarter, of a row. So packing needs no shuffles."""
 
     prepares = True
@@ -97,10 +94,6 @@ class _Scaled(Integer):
         self.accumulate(tile := Tile(len(rows), panel, "int32", ways=1), depth, rows)
         return tile
 
-    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        tile, end = self._sums(depth, rows, panel), depth // self.parts
-        return rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
-
 
 def rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -> list[list[Expr]]:
     return [
@@ -109,24 +102,8 @@ def rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -
     ]
 
 
-def _bounded(read: Reader, depth: int, lanes: int) -> tuple[Memory, Expr, Expr]:
-    """A copy of a row; its least value or zero, and its greatest, which a NaN makes infinite."""
-    values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
-    zero = tir.constant(0, "float32", lanes)
-    least, most, invalid = tir.Local(zero), tir.Local(zero), tir.Relay(tirx.Add, zero)
-
-    def take(at: Lanes, value: Expr) -> None:
-        values[at] = value = tir.let(tir.select(at.mask, value, 0))
-        least.value, most.value = tirx.Min(value, least.value), tirx.Max(value, most.value)
-        invalid.update(functools.partial(math.multiply_add, value, 0))
-
-    read(take)
-    most.value = tir.select(math.is_nan(invalid.result()), np.inf, most.value)
-    return values, tir.fold_lanes(tirx.Min, least.value), tir.fold_lanes(tirx.Max, most.value)
-
-
 @dataclass(frozen=True)
-class Int16(_Scaled):
+class Int16(Scaled):
     """Rows and columns are scaled to Euclidean lengths whose product is under 2^31.
 
     By Cauchy and Schwarz no sum can then overflow, whatever the input; the margin covers rounding.
@@ -162,6 +139,10 @@ class Int16(_Scaled):
         unit = tir.let(math.at_least(math.at_least(unit, largest * (1 / self.LARGEST)), 2.0**-126))
         self._pack(row, depth, tir.let(1.0 / unit), tir.like(unit, 0), row, lanes)
         row[depth // 2] = unit
+
+    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
+        tile, end = self._sums(depth, rows, panel), depth // 2
+        return rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
 
 
 @dataclass(frozen=True)
@@ -237,124 +218,3 @@ class SparseInt16(Sparse, Int16):
         halves = words.view("<i2").reshape(*words.shape[:-1], -1, 2, lanes // 4, 4, 2)
         words[...] = np.einsum("...pvlch->...hplvc", halves).reshape(*words.shape[:-1], -1).view(words.dtype)
         return panels
-
-
-@dataclass(frozen=True)
-class Int8(_Scaled):
-    """Each column is scaled to signed bytes, and each row, from its own least and greatest, to unsigned."""
-
-    label = "int8"
-    weight_bytes = 1
-    deepest = 1 << 15  # so that no sum overflows, and a row fits on the stack
-    STEPS = 254  # rounding the zero point may take one more
-
-    def row_words(self, depth: int, lanes: int) -> int:
-        return int(round_up(depth // 4 + 2, lanes))
-
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        balanced, factors, scales = balance(matrices)
-        unit = np.maximum(np.abs(balanced).max(-2, keepdims=True) / 127, 2.0**-30)
-        integers = np.rint(balanced / unit)
-        return self._lines(
-            integers, (scales * unit).astype("f4"), integers.sum(-2, keepdims=True).astype("i4")
-        ), factors
-
-    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
-        values, *extremes = _bounded(read, depth, lanes)
-        low, high = (tir.let(extreme * (1 / self.STEPS)) for extreme in extremes)
-        row[depth // 4] = unit = tir.let(math.at_least(high - low, 2.0**-126))
-        inverse = tir.let(1.0 / unit)
-        zero = tir.let(math.round_even(low * inverse * -self.STEPS))
-        self._pack(values, depth, inverse, zero, row, lanes)
-        row[depth // 4 + 1] = tir.reinterpret(math.convert(zero, "int32"), "float32")
-
-    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
-        tile = super()._sums(depth, rows, panel)
-        zero, sums = tile.elements(rows, depth // 4 + 1), tile.line(depth // 4 + 1)
-        tile.update(
-            lambda total, r, v: total - tir.reinterpret(zero(r), "int32") * tir.reinterpret(sums(v), "int32")
-        )
-        return tile
-
-
-@dataclass(frozen=True)
-class ShortInt8(_Scaled):
-    """Rows and columns are scaled so that every run fits 16 bits, whatever the input; see `runs.py`.
-
-    Here the weights are the unsigned bytes. They have seven bits and an offset, so no pair saturates.
-    A run's note is minus the offset's share, from which its sums start; they may wrap on the way.
-    """
-
-    label = "int8"
-    weight_bytes = 1
-    deepest = Int8.deepest
-    effort = 5
-    RUN = 16
-    OFFSET = 64
-    LONGEST_WEIGHTS = 150
-    MARGIN = 3  # that rounding may add to a run's length
-
-    def speed(self, target: Target) -> float:
-        return min(2.9, 4 * target.integer_share)
-
-    def row_cycles(self, vectors: float) -> float:
-        """Fewer runs than fill a vector take no less time to measure."""
-        return super().row_cycles(max(vectors, 4 * self.RUN))
-
-    def row_words(self, depth: int, lanes: int) -> int:
-        return int(round_up(Runs.of(depth, self.RUN).last + 1, lanes))
-
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        *batch, depth, columns = matrices.shape
-        balanced, factors, scales = balance(matrices.reshape(depth, columns))
-        weights = Runs.of(depth, self.RUN).grouped(balanced.reshape(4, -1, columns).swapaxes(0, 1))
-        length = np.sqrt(np.square(weights).sum((1, 3)).max((0, 1)))
-        unit = np.maximum(
-            length / (self.LONGEST_WEIGHTS - self.MARGIN), np.abs(balanced).max(0) / self.OFFSET
-        )
-        unit = np.maximum(unit, 2.0**-30)
-        integers = np.rint(weights / unit).astype("i2").reshape(-1, 4, columns) + self.OFFSET
-        lines = np.concatenate([self._lines(integers)[:, 0], (scales * unit).astype("f4")])
-        return lines.reshape(*batch, -1, columns), factors
-
-    def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
-        runs, words = Runs.of(depth, self.RUN), Memory(row.address_of(0), "int32")
-        values, low, high = _bounded(read, depth, lanes)
-        step = tir.let(math.at_least(math.at_least(high, math.negative(low)) * (1 / 127), 2.0**-126))
-        per_step, longest = tir.let(1.0 / step), tir.Local(tir.like(step, 0))
-
-        def measure(at: Lanes) -> None:
-            for half in (0, 2):
-                parts = (
-                    tir.let(values.load(word + byte * runs.words, tir.all_of(inside, at.mask)) * per_step)
-                    for word, inside in runs.slices(at)
-                    for byte in (half, half + 1)
-                )
-                squares = functools.reduce(tirx.Add, (part * part for part in parts))
-                longest.value = tirx.Max(tir.fold_lanes(tirx.Max, squares), longest.value)
-
-        def make_signed(at: Lanes) -> None:
-            total = tir.constant(0, "uint16", 2 * at.count)
-            for word, _ in runs.slices(at):
-                words[word] = signed = tir.let(words[word] ^ ~0x7F7F7F7F)
-                for odd in range(2):
-                    total -= halves_of(byte_of(signed, odd, "int16"))
-            words[at + runs.notes] = words_of(total * tir.like(total, self.OFFSET))
-
-        runs.for_lanes(lanes, measure)
-        allowed = LARGEST_SUM // self.LONGEST_WEIGHTS - self.MARGIN
-        row[runs.last] = unit = tir.let(step * math.at_least(math.sqrt(longest.value) * (1 / allowed), 1))
-        self._pack(values, depth, tir.let(1.0 / unit), tir.like(unit, 128), row, lanes)
-        runs.for_lanes(lanes, make_signed)
-
-    def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        runs = Runs.of(depth, self.RUN)
-        totals = Totals(runs, rows, panel)
-
-        def add_run(run: Size) -> None:
-            tile, notes = totals.new_tile(), totals.elements(runs.notes + run)
-            tile.update(lambda _, row, __: notes(row))
-            totals.add_short(run, tile, lambda total, a, b: add_byte_pairs(panel.target, total, b, a))
-
-        sums, units = totals.sweep(add_run, lambda *_: 0), totals.elements(runs.last)
-        return rescaled(sums, lambda row: tir.reinterpret(units(row), "float32"), totals.line(runs.number))

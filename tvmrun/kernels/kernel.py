@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tvm
@@ -52,6 +52,13 @@ class Stage:
         return 2 + self.array_count + len(self.symbols)
 
 
+class Typical(NamedTuple):
+    """Of a product's left operand on real inputs, by channel."""
+
+    mean: NDArray[Any]
+    deviation: NDArray[Any]
+
+
 class Kernel:
     """What `Op.build` fills in. Ask for constants and workspaces before the stages that use them."""
 
@@ -66,6 +73,7 @@ class Kernel:
         self.faults: list[str] = []
         self.name = ""  # the algorithm, where the operation has several
         self.flops: Size = 0
+        self.typical: Typical | None = None
 
     def _add(self, layout: Layout) -> Array:
         self.arrays.append(Array(layout, aligned=True))

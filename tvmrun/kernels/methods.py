@@ -7,8 +7,10 @@ import numpy as np
 
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
+from tvmrun.kernels.eight_bit import Int8, ShortInt8
 from tvmrun.kernels.exact_bytes import Bytes, ShortSums, WideBytes
-from tvmrun.kernels.integer import Int8, Int16, PairedInt16, ShortInt8, SparseInt16
+from tvmrun.kernels.integer import Int16, PairedInt16, SparseInt16
+from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.target import Target
 
 # What a left operand's values are expected to be like: the first is for floats, the next two for bytes.
@@ -45,6 +47,10 @@ _NAMES = {
     SHORT_INT8: " short-8bit",
     **{ARITHMETICS.index(x): f" {'centred-' * x.centred}runs{x.longest}" for x in _SHORT_SUMS},
 }
+
+
+def chosen(kernel: Kernel) -> Arithmetic:
+    return ARITHMETICS[kernel.knobs["arithmetic"]].fitted(kernel.typical)
 
 
 def _for_bytes(weights: Matrices, target: Target, spread: Spread) -> tuple[int, ...]:

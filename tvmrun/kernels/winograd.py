@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmrun.kernels import tiling, tir
-from tvmrun.kernels.arithmetic import reader, scaled
+from tvmrun.kernels.arithmetic import reader
 from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Split, Task, for_panel
 from tvmrun.kernels.gemm import panels_of
@@ -187,7 +187,9 @@ class _Convolution:
         if self.factors:
             with tir.loop(self.points) as point:
                 row = destination.at(point * self.line)
-                read = scaled(reader(row, self.depth, self.lanes), self.factors, point * self.depth)
+                read = self.arithmetic.scaled(
+                    reader(row, self.depth, self.lanes), self.factors, point * self.depth
+                )
                 self.arithmetic.prepare(read, self.depth, row, self.lanes)
 
     def finish_patch(self, patch: Size, products: Memory, filters: Lanes) -> None:

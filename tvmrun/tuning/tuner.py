@@ -17,11 +17,11 @@ from tvmrun.compiler.driver import (
     from_records,
     output_path,
     read_sample,
+    settled,
     write_checked,
 )
 from tvmrun.compiler.job import Job
-from tvmrun.compiler.mixing import with_mix
-from tvmrun.compiler.precision import split_sample
+from tvmrun.compiler.precision import CALIBRATED, split_sample
 from tvmrun.errors import Error
 from tvmrun.files import StrPath
 from tvmrun.host import affinity, budget
@@ -145,8 +145,8 @@ class Run:
         book = Book.read(self.logs, self.job.target.name, self.job.threads, self.cpu)
         specs = workshop.imported.inputs
         sample = read_sample(given, specs)
-        if self.job.precision == "auto":
-            self.job = with_mix(self.job, workshop.imported, from_records(book), sample)
+        if self.job.precision in CALIBRATED:
+            self.job = settled(self.job, workshop.imported, from_records(book), sample)
             began, workshop = self.elapsed, Workshop(self.job, budget.thread_budget())
         first = split_sample(specs, sample)[0] if sample else make_inputs(specs)
         feed = {x.name: first[x.name] for x in specs if x.name in first}

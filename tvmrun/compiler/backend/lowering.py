@@ -1,6 +1,6 @@
 """Walks the graph once: gives each tensor a place, builds kernels, and lists the entry's steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from tvmrun.compiler.graph import Node, Tensor
 from tvmrun.kernels.arrays import Array
 from tvmrun.kernels.copying import COPY
 from tvmrun.kernels.gpu_instructions import VECTOR_BYTES
-from tvmrun.kernels.kernel import Kernel, Op, Routine, core_arity
+from tvmrun.kernels.kernel import Kernel, Op, Routine, Typical, core_arity
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, with_innermost, without_repeats
 from tvmrun.kernels.sizes import Expr, Size, is_multiple, is_static, is_zero, same_shape, symbols, unwrap
@@ -34,6 +34,7 @@ class Session:
     codegen: Codegen
     threads: int
     bits: Callable[[str], int] = lambda layer: 32  # the fewest that a layer may multiply floats in
+    typical: Mapping[Tensor, Typical] = field(default_factory=dict)  # by a product's result
     spaces: dict[tuple[Tensor, int], Space | None] = field(default_factory=dict)
     kernels: dict[Tensor, list[Kernel]] = field(default_factory=dict)
 
@@ -205,15 +206,25 @@ class Lowering:
         chosen = self._choose(space) if space else None
         knobs = (chosen or space.default) if space else {}
         kept = session.kernels.get(first, [])
-        kernel = next((k for k in kept if k.knobs == knobs), None) or self._build(op, inputs, outputs, knobs)
+        kernel = next((k for k in kept if k.knobs == knobs), None) or self._build(
+            op, inputs, outputs, knobs, session.typical.get(first)
+        )
         session.kernels[first] = [kernel, *(other for other in kept if other is not kernel)][:KEPT_KERNELS]
         tuning = {"workload": space.workload, "tuned": bool(chosen)} if space else {}
         self._launch(kernel, op, [*inputs, *outputs], **tuning)
         if not session.codegen.target.teams:  # whose members may store one result several times
             outputs[0].storage.forebears += _overwritable(op, inputs, outputs[0])
 
-    def _build(self, op: Op, inputs: Sequence[Place], outputs: Sequence[Place], knobs: Knobs) -> Kernel:
+    def _build(
+        self,
+        op: Op,
+        inputs: Sequence[Place],
+        outputs: Sequence[Place],
+        knobs: Knobs,
+        typical: Typical | None = None,
+    ) -> Kernel:
         kernel = Kernel(self._session.codegen.target, [*map(_array, inputs)], [*map(_array, outputs)], knobs)
+        kernel.typical = typical
         if not all(any(map(is_zero, place.layout.shape)) for place in outputs):
             op.build(kernel)
         return kernel
