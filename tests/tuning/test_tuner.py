@@ -149,3 +149,13 @@ def test_named_targets_are_built_from_the_records(model, tmp_path):
 def test_a_target_that_cannot_be_tuned_is_refused(model, options):
     with pytest.raises(tvmrun.Error, match="--target"):
         tvmrun.tune(model, **options)
+
+
+def test_tuning_straight_after_calibration_keeps_the_mask_and_the_calibration(tmp_path):
+    text = "(float[40, 256] x) => (float[40, 200] y) { y = MatMul(x, w) }"
+    path, sample = save_model(tmp_path / "model.onnx", text, w=random(256, 200)), random(160, 256) + 50
+    options = {"precision": "int8", "sample": {"x": sample}, "logs": tmp_path / "logs"}
+    tvmrun.compile(path, **options)
+    report = tvmrun.tune(path, seconds=1, **options)
+    assert report.worker_masks == [ALLOWED]
+    assert_close(tvmrun.load(report.path)(sample[-40:]), reference(path, {"x": sample[-40:]})[0], 1e-3)

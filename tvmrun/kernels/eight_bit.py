@@ -1,6 +1,6 @@
 """Products of floats in 8-bit integers, scaled row by row.
 
-Eight bits are too few to spend on what never varies. Given what is typical of the input, each channel's
+Eight bits are too few to spend on what never varies. Given what is typical of the input, a steady channel's
 mean is taken off first, and its share of the result is added in floats.
 """
 
@@ -33,7 +33,7 @@ from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, round_up
 from tvmrun.kernels.target import Target
 
-DOUBT = 0.5  # of the mean channel's variance is added to each, since a quiet one may not stay so
+DOUBT = 10  # times the mean channel's share is added to each, since a quiet one may not stay so
 
 
 def _steadied(balanced: Matrices, deviations: NDArray[Any]) -> NDArray[Any]:
@@ -84,14 +84,17 @@ class _Centred(Scaled):
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
         *batch, depth, columns = matrices.shape
-        matrix, means = matrices.reshape(depth, columns), np.zeros(depth, "f4")
+        matrix, centres = matrices.reshape(depth, columns), np.zeros(depth, "f4")
         balanced, factors, scales = balance(matrix)
         if self.typical:
             means, deviations = (np.resize(each, depth) for each in self.typical)  # for each tap
-            further = _steadied(balanced, deviations * factors)
+            centres = np.where(
+                np.abs(means) > deviations, means, 0
+            )  # the others are often zero, which is exact
+            further = _steadied(balanced, np.hypot(means - centres, deviations) * factors)
             balanced, factors = balanced / further[:, None], factors * further
-        lines = np.concatenate([self._quantise(balanced, scales), [means @ matrix]], dtype="f4")
-        return lines.reshape(*batch, -1, columns), np.stack([factors, -means * factors], dtype="f4")
+        lines = np.concatenate([self._quantise(balanced, scales), [centres @ matrix]], dtype="f4")
+        return lines.reshape(*batch, -1, columns), np.stack([factors, -centres * factors], dtype="f4")
 
     def scaled(self, read: Reader, factors: Array | None, start: Size = 0) -> Reader:
         assert factors
