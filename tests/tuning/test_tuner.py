@@ -154,8 +154,8 @@ def test_a_target_that_cannot_be_tuned_is_refused(model, options):
 def test_tuning_straight_after_calibration_keeps_the_mask_and_the_calibration(tmp_path):
     text = "(float[40, 256] x) => (float[40, 200] y) { y = MatMul(x, w) }"
     path, sample = save_model(tmp_path / "model.onnx", text, w=random(256, 200)), random(160, 256) + 50
-    options = {"precision": "int8", "sample": {"x": sample}, "logs": tmp_path / "logs"}
+    options = {"precision": "int8", "sample": {"x": sample}}
     tvmrun.compile(path, **options)
-    report = tvmrun.tune(path, seconds=1, **options)
+    report = tvmrun.tune(path, seconds=1, logs=tmp_path / "logs", **options)
     assert report.worker_masks == [ALLOWED]
     assert_close(tvmrun.load(report.path)(sample[-40:]), reference(path, {"x": sample[-40:]})[0], 1e-3)

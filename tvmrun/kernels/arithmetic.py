@@ -80,7 +80,7 @@ class Arithmetic:
         """The sums, the shorter operand whole, and one element of the longer."""
         return rows * vectors + min(rows, vectors) + 1 <= target.registers
 
-    def widths(self, depth: int) -> tuple[int, ...]:
+    def widths(self, target: Target, depth: int) -> tuple[int, ...]:
         """In vectors, of the tiles that may be the default."""
         return 2, 3, 4, 1
 
@@ -147,9 +147,9 @@ class Sparse(Arithmetic):
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return rows <= 4 and super().fits(target, rows, vectors)
 
-    def widths(self, depth: int) -> tuple[int, ...]:
+    def widths(self, target: Target, depth: int) -> tuple[int, ...]:
         """Fewer rows share more zeros, but wider tiles take shorter pieces."""
-        return 2, 3, 4, 6 if depth >= self.DEEP else 1
+        return 2, 3, 4, 6 if depth >= self.DEEP and not self.fits(target, 4, 4) else 1
 
     def speed(self, target: Target) -> float:
         """Marked down where the paired product pays, since that gains on any input."""

@@ -37,7 +37,7 @@ TASK_CYCLES = 150.0
 def tiles_for(target: Target, arithmetic: int = 0, depth: int = 0) -> Iterator[tuple[int, int]]:
     """The tallest tile of each width; one of more than 8 rows runs out of pointers."""
     method = ARITHMETICS[arithmetic]
-    for vectors in method.widths(depth):
+    for vectors in method.widths(target, depth):
         fitting = [rows for rows in range(1, 9) if method.fits(target, rows, vectors)]
         if fitting:
             yield max(fitting), vectors
