@@ -1,4 +1,4 @@
-"""Ways to multiply rows by a panel on the register tile: plainly, or in pairs; `integer.py` adds more.
+"""Ways to multiply rows by a panel on the register tile: plainly, or in pairs. Integers are elsewhere.
 
 All but the plain one need operands of like size. So the weights are balanced when compiling,
 `W[k, n] = factor[k] * B[k, n] * scale[n]`, and each row is multiplied by the factors and scaled by itself as

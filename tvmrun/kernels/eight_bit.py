@@ -14,18 +14,9 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from tvmrun.kernels import math, tir
-from tvmrun.kernels.arithmetic import (
-    Matrices,
-    Reader,
-    balance,
-)
+from tvmrun.kernels.arithmetic import Matrices, Reader, balance
 from tvmrun.kernels.arrays import Array, Lanes, Memory
-from tvmrun.kernels.dot_products import (
-    add_byte_pairs,
-    byte_of,
-    halves_of,
-    words_of,
-)
+from tvmrun.kernels.dot_products import add_byte_pairs, byte_of, halves_of, words_of
 from tvmrun.kernels.integer import Scaled, rescaled
 from tvmrun.kernels.kernel import Typical
 from tvmrun.kernels.microkernel import Loader, Panel
@@ -40,6 +31,7 @@ def _steadied(balanced: Matrices, deviations: NDArray[Any]) -> NDArray[Any]:
     """Further factors for the rows, at most one, that make the rounding errors least.
 
     Both operands' errors grow as |x f| |w / f|, which is least where f is the root of w / x.
+    Here w is a channel's weights over each output's deviation, so that small outputs count as much as large.
     """
     variances = np.square(deviations / deviations.max()) if deviations.any() else np.ones_like(deviations)
     squares = np.square(balanced)
@@ -88,9 +80,8 @@ class _Centred(Scaled):
         balanced, factors, scales = balance(matrix)
         if self.typical:
             means, deviations = (np.resize(each, depth) for each in self.typical)  # for each tap
-            centres = np.where(
-                np.abs(means) > deviations, means, 0
-            )  # the others are often zero, which is exact
+            # The other channels are often zero, which rounds exactly.
+            centres = np.where(np.abs(means) > deviations, means, 0)
             further = _steadied(balanced, np.hypot(means - centres, deviations) * factors)
             balanced, factors = balanced / further[:, None], factors * further
         lines = np.concatenate([self._quantise(balanced, scales), [centres @ matrix]], dtype="f4")

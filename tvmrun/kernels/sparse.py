@@ -28,7 +28,7 @@ from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient
 
 GROUP = Sparse.GROUP
-COUNT_BYTES = 2
+COUNT_BYTES = 4
 PIECES_AHEAD = 2
 # For each byte, the positions of its set bits come first.
 _POSITIONS = np.argsort(~np.arange(256)[:, None] >> np.arange(GROUP) & 1, kind="stable").astype("uint8")
@@ -42,7 +42,7 @@ class _Piece(NamedTuple):
 
 
 def _count(found: Memory) -> Memory:
-    return Memory(found.address_of(0), "int16")
+    return Memory(found.address_of(0), "int32")
 
 
 def _scan(
@@ -57,7 +57,7 @@ def _scan(
         mask = instructions.nonzero_mask(tir.cast(functools.reduce(operator.or_, bits), "int32"))
         note(first, mask, tir.let(count.value))
         count.value += tir.intrinsic("ctpop", mask)
-    _count(found)[0] = tir.cast(count.value, "int16")
+    _count(found)[0] = tir.cast(count.value, "int32")
     return tir.let(count.value)
 
 
@@ -204,23 +204,25 @@ class _OfHalves(_SparseProduct):
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
-        self.orders = kernel.constant(_POSITIONS.astype("<u2") * 0x202 + 0x100)
+        self.orders = kernel.constant(_POSITIONS.astype("<u2") * 0x202 + 0x100)  # both bytes of each half
         self.part_bytes = 2 * (self.pieces.longest + 1) * GROUP
-        self.list_bytes = 4 + (1 + self.blocks.tiles.longest) * self.part_bytes
+        self.list_bytes = COUNT_BYTES + (1 + self.blocks.tiles.longest) * self.part_bytes
 
     def _parts(self, found: Memory, height: int, dtype: str) -> list[Memory]:
-        return [Memory(found.address_of(4 + at * self.part_bytes), dtype) for at in range(1 + height)]
+        return [
+            Memory(found.address_of(COUNT_BYTES + at * self.part_bytes), dtype) for at in range(1 + height)
+        ]
 
     def _begin(self, task: Task) -> None:
         self.prepared = self.kernel.scratch(self.blocks.tiles.longest * self.row_pitch)
-        self.units_of = self.kernel.scratch(self.blocks.most_rows)
+        self.row_scales = self.kernel.scratch(self.blocks.most_rows)
         super()._begin(task)
 
     def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
         with tir.loop(height) as at:
             row = self.prepared.at(at * self.row_pitch)
             self._prepare(task.batch, self._unit(start, at), row)
-            self.units_of[start - task.first_row + at] = row[self.depth // 2]
+            self.row_scales[start - task.first_row + at] = row[self.depth // 2]
         halves = Memory(self.prepared.address_of(0), "uint16")
         with self._each_piece() as piece:
             rows = [halves.at(2 * at * self.row_pitch + piece.offset) for at in range(height)]
@@ -257,8 +259,8 @@ class _OfHalves(_SparseProduct):
         tile.sweep((count + 1) >> 1, step, unroll=1)
 
     def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
-        units = tile.elements([self.units_of.at(row) for row in range(tile.rows)], first)
-        return rescaled(tile.results(), units, tile.line(quotient(self.depth - piece.depth, 2)))
+        scales = tile.elements([self.row_scales.at(row) for row in range(tile.rows)], first)
+        return rescaled(tile.results(), scales, tile.line(quotient(self.depth - piece.depth, 2)))
 
 
 def build_product(kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
