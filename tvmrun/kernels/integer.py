@@ -200,11 +200,11 @@ class SparseInt16(Sparse, Int16):
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         """Interleaving takes a pair of vectors, and one register more."""
-        return vectors % 2 == 0 and super().fits(
-            replace(target, registers=target.registers - 1), rows, vectors
-        )
+        smaller = replace(target, registers=target.registers - 1)
+        return vectors % 2 == 0 and super().fits(smaller, rows, vectors)
 
     def speed(self, target: Target) -> float:
+        """The low tiles that skip most fall short of the dense product's peak."""
         return min(Int16().speed(target), 1.4)
 
     def row_cycles(self, vectors: float) -> float:
@@ -214,6 +214,7 @@ class SparseInt16(Sparse, Int16):
         return 3 * depth * self.share(2, depth)
 
     def arrange(self, panels: Matrices, lanes: int) -> Matrices:
+        """The axes are pair of vectors, vector, 128-bit lane, column and half."""
         words = panels[..., :-1, :]
         halves = words.view("<i2").reshape(*words.shape[:-1], -1, 2, lanes // 4, 4, 2)
         words[...] = np.einsum("...pvlch->...hplvc", halves).reshape(*words.shape[:-1], -1).view(words.dtype)

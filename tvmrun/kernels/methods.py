@@ -102,6 +102,5 @@ def available(
 
 def describe(arithmetics: tuple[int, ...]) -> str:
     """For a workload's key, since they decide which knobs are legal."""
-    return _NAMES.get(max(set(arithmetics) - {SPARSE, SPARSE_INT16}), "") + " rectified" * (
-        SPARSE in arithmetics
-    )
+    last = max(number for number in arithmetics if not ARITHMETICS[number].skips)
+    return _NAMES.get(last, "") + " rectified" * (SPARSE in arithmetics)

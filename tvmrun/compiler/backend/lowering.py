@@ -206,9 +206,8 @@ class Lowering:
         chosen = self._choose(space) if space else None
         knobs = (chosen or space.default) if space else {}
         kept = session.kernels.get(first, [])
-        kernel = next((k for k in kept if k.knobs == knobs), None) or self._build(
-            op, inputs, outputs, knobs, session.typical.get(first)
-        )
+        kernel = next((k for k in kept if k.knobs == knobs), None)
+        kernel = kernel or self._build(op, inputs, outputs, knobs, session.typical.get(first))
         session.kernels[first] = [kernel, *(other for other in kept if other is not kernel)][:KEPT_KERNELS]
         tuning = {"workload": space.workload, "tuned": bool(chosen)} if space else {}
         self._launch(kernel, op, [*inputs, *outputs], **tuning)
