@@ -94,14 +94,17 @@ def _observe(
     return moments
 
 
-def calibrated(job: Job, imported: Imported, sample: Feed | None) -> Job:
-    """Every second sample is held out, so that the error which the build reports is a fair one."""
+def calibrate(job: Job, imported: Imported, sample: Feed | None) -> dict[int, Typical]:
+    """A job's `typical`, which is the same for every target.
+
+    Every second sample is held out, so that the error which the build reports is a fair one.
+    """
     if job.precision not in CALIBRATED or not sample:
-        return job
+        return {}
     seen, held_out = halves(imported.inputs, split_sample(imported.inputs, sample))
     found = {at: x for at, node in enumerate(nodes_of(imported.function)) if (x := _left_operand(node))}
     if not held_out or not found:
-        return job
+        return {}
     operands = list(dict.fromkeys(found.values()))
     moments = dict(zip(operands, _observe(job, imported, operands, seen), strict=True))
-    return replace(job, typical={at: each for at, x in found.items() if (each := moments[x].typical())})
+    return {at: each for at, x in found.items() if (each := moments[x].typical())}

@@ -14,7 +14,7 @@ from tvmrun import artifact
 from tvmrun.artifact import Build, Manifest, TensorSpec
 from tvmrun.compiler.backend.lowering import Choose
 from tvmrun.compiler.batching import rows_are_independent
-from tvmrun.compiler.calibration import calibrated
+from tvmrun.compiler.calibration import calibrate
 from tvmrun.compiler.frontend.importer import Imported
 from tvmrun.compiler.job import Job, write_draft
 from tvmrun.compiler.mixing import with_mix
@@ -82,18 +82,15 @@ def compile_model(
         _defaults if plain else from_records(Book.read(logs, each.name, count))
         for each, plain in zip(targets, generic, strict=True)
     ]
-    jobs = [settled(job, imported, choose, feed) for job, choose in zip(jobs, choices, strict=True)]
+    typical = calibrate(jobs[-1], imported, feed)
+    jobs = [replace(job, typical=typical) for job in jobs]
+    jobs = [with_mix(job, imported, choose, feed) for job, choose in zip(jobs, choices, strict=True)]
     parts = [
         Part(job, job.build(for_gpus if job.target.gpu else imported, choose), choose)
         for job, choose in zip(jobs, choices, strict=True)
     ]
     write_checked(imported, parts, path, feed)
     return path
-
-
-def settled(job: Job, imported: Imported, choose: Choose, sample: Feed | None) -> Job:
-    """With all that its precision learns from the sample."""
-    return with_mix(calibrated(job, imported, sample), imported, choose, sample)
 
 
 def read_sample(sample: Sample | None, inputs: Sequence[TensorSpec]) -> Feed | None:

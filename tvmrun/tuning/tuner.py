@@ -6,10 +6,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tvmrun import artifact, kernels  # noqa: F401  (first, to undo what importing TVM does to the process)
+from tvmrun.compiler.calibration import calibrate
 from tvmrun.compiler.driver import (
     Part,
     Sample,
@@ -17,10 +19,10 @@ from tvmrun.compiler.driver import (
     from_records,
     output_path,
     read_sample,
-    settled,
     write_checked,
 )
 from tvmrun.compiler.job import Job
+from tvmrun.compiler.mixing import with_mix
 from tvmrun.compiler.precision import CALIBRATED, split_sample
 from tvmrun.errors import Error
 from tvmrun.files import StrPath
@@ -146,7 +148,8 @@ class Run:
         specs = workshop.imported.inputs
         sample = read_sample(given, specs)
         if self.job.precision in CALIBRATED:
-            self.job = settled(self.job, workshop.imported, from_records(book), sample)
+            calibrated = replace(self.job, typical=calibrate(self.job, workshop.imported, sample))
+            self.job = with_mix(calibrated, workshop.imported, from_records(book), sample)
             began, workshop = self.elapsed, Workshop(self.job, budget.thread_budget())
         first = split_sample(specs, sample)[0] if sample else make_inputs(specs)
         feed = {x.name: first[x.name] for x in specs if x.name in first}
