@@ -196,7 +196,7 @@ def paired_order(depth: int) -> list[int]:
 
 def paired_offset(row: Memory, depth: int, zero: Expr, multiply_add: MultiplyAdd) -> Expr:
     """What `sweep_in_pairs` adds to each result of a row."""
-    total, pairs = tir.Relay(tirx.Add, zero), depth // PERIOD
+    total, pairs = tir.Reduction(tirx.Add, zero), depth // PERIOD
 
     def add(at: Any) -> None:
         factors = [tir.select(at.mask, row[at + n], 0) for n in (0, pairs)]

@@ -46,7 +46,7 @@ def _bounded(read: Reader, depth: int, lanes: int) -> tuple[Memory, Expr, Expr]:
     """A copy of a row; its least value or zero, and its greatest, which a NaN makes infinite."""
     values = Memory(tir.Locals(int(ceil_divide(depth, lanes)), "float32", lanes).address)
     zero = tir.constant(0, "float32", lanes)
-    least, most, invalid = tir.Local(zero), tir.Local(zero), tir.Relay(tirx.Add, zero)
+    least, most, invalid = tir.Local(zero), tir.Local(zero), tir.Reduction(tirx.Add, zero)
 
     def take(at: Lanes, value: Expr) -> None:
         values[at] = value = tir.let(tir.select(at.mask, value, 0))

@@ -29,7 +29,6 @@ class Bytes(Integer):
 
     label = "int8"
     weight_bytes = 1
-    sums = "int32"
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any] | None]:
         *batch, depth, columns = matrices.shape

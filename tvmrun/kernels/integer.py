@@ -37,6 +37,8 @@ from tvmrun.kernels.target import Target
 
 @dataclass(frozen=True)
 class Integer(Arithmetic):
+    sums = "int32"
+
     @property
     def parts(self) -> int:
         return 4 // self.weight_bytes
@@ -91,7 +93,7 @@ class Scaled(Integer):
         for_lanes(words, lanes, pack)
 
     def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
-        self.accumulate(tile := Tile(len(rows), panel, "int32", ways=1), depth, rows)
+        self.accumulate(tile := Tile(len(rows), panel, self.sums, ways=1), depth, rows)
         return tile
 
 
@@ -125,7 +127,7 @@ class Int16(Scaled):
 
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         zero = tir.constant(0, "float32", lanes)
-        most, total = tir.Relay(tirx.Max, zero, 2), tir.Relay(tirx.Add, zero)
+        most, total = tir.Reduction(tirx.Max, zero, 2), tir.Reduction(tirx.Add, zero)
 
         def take(at: Lanes, value: Expr) -> None:
             row[at] = value = tir.let(tir.select(at.mask, value, 0))
@@ -175,7 +177,7 @@ class PairedInt16(Int16):
         row[depth // 2 + 1] = tir.reinterpret(offset, "float32")
 
     def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
-        tile = Tile(len(rows), panel, "int32", ways=1)
+        tile = Tile(len(rows), panel, self.sums, ways=1)
 
         def add(*pair: Expr) -> Expr:
             return words_of(tirx.Add(*map(halves_of, pair)))

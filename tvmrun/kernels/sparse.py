@@ -65,7 +65,6 @@ class _SparseProduct(Product):
     """A task first makes a list for each piece and tile, which starts with a count of the depths kept."""
 
     LONGEST_PIECE: int
-    sum_type: str
     list_bytes: int
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
@@ -106,7 +105,7 @@ class _SparseProduct(Product):
         return Lanes(row * self.width + vector * self.lanes, self.lanes)
 
     def _begin(self, task: Task) -> None:
-        self.sums = self.kernel.scratch(self.blocks.most_rows * self.width, self.sum_type)
+        self.sums = self.kernel.scratch(self.blocks.most_rows * self.width, self.arithmetic.sums or "float32")
         self.lists = self.kernel.scratch(self.piece_count * self.blocks.most_tiles * self.list_bytes, "uint8")
         with tir.loop(task.tile_count) as turn:
             self.blocks.tiles.visit(task.first_tile + turn, functools.partial(self._make_lists, task, turn))
@@ -122,7 +121,7 @@ class _SparseProduct(Product):
         height: int,
     ) -> None:
         first, found = tir.let(start - task.first_row), self._list(piece, turn)
-        tile = Tile(height, panel, self.sum_type, ways=1)
+        tile = Tile(height, panel, self.arithmetic.sums, ways=1)
         is_last = self.piece_count == 1 or piece.number == self.piece_count - 1
 
         def keep() -> None:
@@ -155,7 +154,6 @@ class _OfFloats(_SparseProduct):
     """A list names the depths, and the rows are read where they lie."""
 
     LONGEST_PIECE = 256  # so that a byte holds a depth
-    sum_type = "float32"
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
@@ -200,7 +198,6 @@ class _OfHalves(_SparseProduct):
     """A list has where each depth lies in the panel, and then each row's values at those depths alone."""
 
     LONGEST_PIECE = 1024
-    sum_type = "int32"
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)

@@ -281,8 +281,8 @@ class Local:
         self._cell[0] = value
 
 
-class Relay:
-    """A reduction of vectors in a loop. A few running values take turns, so that none waits on the last."""
+class Reduction:
+    """Of vectors, in a loop. A few running values take turns, so that none waits on the last."""
 
     def __init__(self, combine: Callable[[Expr, Expr], Expr], initial: Expr, turns: int = 4) -> None:
         self._combine, self._running = combine, [Local(initial) for _ in range(turns)]
