@@ -1,9 +1,11 @@
 """Each pass keeps the result, fires where it should, and holds back where it must."""
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.models import assert_matches_reference, random, save_model
+from tests.models import assert_close, assert_matches_reference, random, save_model
+from tests.operators.structural import build
 
 NORM = {
     "scale": random(16),
@@ -47,6 +49,20 @@ def test_only_a_factor_by_column_goes_into_the_weights(tmp_path, factor, expecte
     assert kernels(tmp_path, text, {"x": random(6, 6)}, w=random(6, 6, seed=1), f=random(*factor)) == [
         expected
     ]
+
+
+@pytest.mark.parametrize("rows", ["6", "N"])
+@pytest.mark.parametrize(
+    ("divisor", "expected"), [(3, "matmul+mul"), (3e38, "matmul+div"), (1e-39, "matmul+div")]
+)
+def test_a_product_is_divided_only_where_the_reciprocal_is_out_of_range(tmp_path, rows, divisor, expected):
+    text = (
+        f"(float[{rows}, 6] a, float[6, 6] b) => (float[{rows}, 6] y) {{ p = MatMul(a, b)  y = Div(p, d) }}"
+    )
+    a, b = random(6, 6) * divisor**0.5, random(6, 6, seed=1)
+    model = build(onnx.load(save_model(tmp_path / "model.onnx", text, d=np.float32(divisor))))
+    assert [layer.kernel for layer in model.variant.layers] == [expected]
+    assert_close(model(a, b), a @ b / np.float32(divisor))  # onnxruntime multiplies by an infinite reciprocal
 
 
 @pytest.mark.parametrize(("ceil", "expected"), [(0, ["conv+maxpool+mul"]), (1, ["conv+mul", "maxpool"])])

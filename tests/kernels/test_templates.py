@@ -293,6 +293,18 @@ def test_a_result_takes_the_place_of_its_residual(target, seed):
     assert_close(model(x), network(x, lambda x, w: convolved(x, w, window), operator.add))
 
 
+@both_targets
+@pytest.mark.parametrize("depth", [16, 37])
+def test_rows_times_rows_for_any_number_of_them(target, depth):
+    def build(graph, left, right):
+        return matmul(graph, left, graph.permute(right, [0, 2, 1]))
+
+    model = load_graph(build, (2, 5, depth), (2, "n", depth), target=runnable(target))
+    for count in (0, 1, 8, 49, 130):
+        a, b = random(2, 5, depth), random(2, count, depth, seed=1)
+        assert_close(model(a, b), a @ b.mT, 1e-5)
+
+
 def test_equal_columns_give_equal_results():
     weights = Tensor.constant(np.full((1024, 1000), 0.02, "float32"))
     assert len(np.unique(load_graph(lambda g, x: matmul(g, x, weights), (1, 1024))(random(1, 1024)))) == 1

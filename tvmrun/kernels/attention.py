@@ -6,7 +6,7 @@ so far, and rescales what it has summed whenever a later chunk holds a larger sc
 
 import functools
 import math as numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,6 @@ from tvmrun.kernels.sizes import (
 from tvmrun.kernels.target import Target
 
 CHUNK = 384  # keys; a multiple of every panel's width
-WIDE = 4
 WIDEST_VALUES = 1024
 CHOICES = tiling.CHOICES | {
     "block": (1, 2, 4, 8),
@@ -124,6 +123,9 @@ class _Builder:
             )
         )
 
+    def _vector(self, number: Size) -> Lanes:
+        return Lanes(number * self.lanes, self.lanes)
+
     def _for_tiles(self, task: Task, body: Any) -> None:
         with tir.loop(task.tile_count, task.first_tile) as tile:
             self.blocks.tiles.visit(tile, lambda start, height: body(tir.let(start - task.first_row), height))
@@ -135,13 +137,16 @@ class _Builder:
                 kernel.scratch(most * self.pitch),
                 kernel.scratch(most * self.sums_pitch),
             )
-            self.largest, self.totals, self.decays = (kernel.scratch(most) for _ in range(3))
+            self.largest, self.decays = kernel.scratch(most), kernel.scratch(most)
+            # A vector for each row, since folding its lanes is slow.
+            self.peaks, self.totals = kernel.scratch(most * self.lanes), kernel.scratch(most * self.lanes)
             keys, values = (
                 panels_for(*pair, task.batch) for pair in zip(self.packed, self.operands, strict=True)
             )
             with tir.loop(task.row_count) as row:
                 # Finite, so that a chunk of keys that are all masked gives zeros rather than NaN.
-                self.largest[row], self.totals[row] = float(np.finfo(np.float32).min), 0
+                self.largest[row] = self.peaks[self._vector(row)] = float(np.finfo(np.float32).min)
+                self.totals[self._vector(row)] = 0
                 with tir.loop(self.sums_pitch // self.lanes) as at:
                     self.sums[Lanes(row * self.sums_pitch + at * self.lanes, self.lanes)] = 0
             with tir.loop(chunks) as chunk:
@@ -150,6 +155,7 @@ class _Builder:
                 with tir.loop(ceil_divide(count, self.width), quotient(first, self.width)) as panel:
                     score = functools.partial(self._score, task, first, keys(panel))
                     for_panel(panel, self.key_count, self.width // self.lanes, self.lanes, score)
+                self._raise_largest(task)
                 with tir.loop(task.row_count) as row:
                     self._exponentiate(row, count)
                 with tir.loop(ceil_divide(self.features, self.width)) as panel:
@@ -158,7 +164,8 @@ class _Builder:
                     )
                     for_panel(panel, self.features, self.width // self.lanes, self.lanes, add)
             with tir.loop(task.row_count) as row:
-                factor = tir.let(tir.select(self.key_count > 0, math.reciprocal(self.totals[row]), 0))
+                total = tir.fold_lanes(tirx.Add, self.totals[self._vector(row)])
+                factor = tir.let(tir.select(self.key_count > 0, math.reciprocal(total), 0))
 
                 def store(at: Any) -> None:
                     self.output[self._index(task, row, at)] = self.sums[at + row * self.sums_pitch] * factor
@@ -169,9 +176,12 @@ class _Builder:
         def compute(start: Size, height: int) -> None:
             def store(row: Size, values: list[Expr]) -> None:
                 scores = self.scores.finish([self._index(task, start + row, v) for v in vectors], values)
+                peak = self.peaks[self._vector(start + row)]
                 for vector, score in zip(vectors, scores, strict=True):
                     at = Lanes((start + row) * self.pitch + vector.start - first, self.lanes)
-                    self.weights[at] = tir.select(vector.mask, score, -numbers.inf)
+                    self.weights[at] = masked = tir.let(tir.select(vector.mask, score, -numbers.inf))
+                    peak = tirx.Max(masked, peak)
+                self.peaks[self._vector(start + row)] = peak
 
             tile = Tile(height, Panel(self.kernel.target, keys, self.width, len(vectors)), ways=1)
             rows = [
@@ -183,30 +193,33 @@ class _Builder:
 
         self._for_tiles(task, compute)
 
+    def _raise_largest(self, task: Task) -> None:
+        with tir.loop(task.row_count) as row:
+            largest = tir.let(tir.fold_lanes(tirx.Max, self.peaks[self._vector(row)]))
+            self.decays[row] = self.largest[row] - largest
+            self.largest[row] = largest
+
+        def exponentiate(rows: Any) -> None:
+            self.decays[rows] = math.exp(self.decays[rows])
+
+        for_lanes(task.row_count, self.lanes, exponentiate)
+
     def _exponentiate(self, row: Size, count: Size) -> None:
-        line, before = self.weights.at(row * self.pitch), tir.let(self.largest[row])
+        line, largest = self.weights.at(row * self.pitch), tir.let(self.largest[row])
+        total = tir.Local(self.totals[self._vector(row)] * self.decays[row])
         vectors = tir.let(ceil_divide(count, self.lanes))
-        # Several registers at a time, to hide latency; then the rest one by one.
-        wide, rounds = WIDE * self.lanes, tir.let(quotient(vectors, WIDE))
-        stretches = [(wide, rounds, 0), (self.lanes, tir.let(vectors - rounds * WIDE), rounds * wide)]
-
-        def fold(term: Callable[[Lanes], Expr], combine: Callable[[Expr, Expr], Expr], first: Expr) -> Expr:
-            result = first
-            for lanes, steps, start in (stretch for stretch in stretches if not is_zero(stretch[1])):
-                total = tir.Local(tir.spread(first, lanes))
-                with tir.loop(steps) as step:
-                    total.value = combine(term(Lanes(start + step * lanes, lanes)), total.value)
-                result = combine(tir.fold_lanes(combine, total.value), result)
-            return tir.let(result)
-
-        def exponentiate(at: Lanes) -> Expr:
-            line[at] = weight = tir.let(math.exp(line[at] - largest))
-            return weight
-
-        self.largest[row] = largest = fold(line.load, tirx.Max, before)
-        total = fold(exponentiate, tirx.Add, tir.constant(0, "float32"))
-        self.decays[row] = decay = tir.let(math.exp(before - largest))
-        self.totals[row] = self.totals[row] * decay + total
+        done: Size = 0
+        for together in (tir.SIDE_BY_SIDE, vectors % tir.SIDE_BY_SIDE if is_static(vectors) else 1):
+            if not together or is_zero(steps := tir.let(quotient(vectors - done, together))):
+                continue
+            with tir.loop(steps) as step:
+                cells = [self._vector(done + step * together + at) for at in range(together)]
+                weights = tir.side_by_side(lambda x: math.exp(x - largest), [[line[at]] for at in cells])
+                for at, weight in zip(cells, weights, strict=True):
+                    line[at] = weight
+                total.value += functools.reduce(tirx.Add, weights)
+            done = tir.let(done + steps * together)
+        self.totals[self._vector(row)] = total.value
 
     def _add_values(self, task: Task, count: Size, values: Memory, vectors: list[Lanes]) -> None:
         def compute(start: Size, height: int) -> None:

@@ -28,7 +28,7 @@ from tvmrun.kernels.sizes import (
 SQUARES_IN_A_TASK = 16  # along each side
 
 
-def _transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
+def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
     """Each round interleaves the first half of the rows with the second."""
     count, half = len(rows), len(rows) // 2
     for _ in range(count.bit_length() - 1):
@@ -60,7 +60,7 @@ def _transpose(kernel: Kernel, source: Array, output: Array, groups: Sequence[tu
             # A last square overlaps the one before it.
             top, left = (tir.let(minimum(at * lanes, n - lanes)) for at, n in ((row, tall), (column, wide)))
             columns = [tir.let(source[index(Lanes(top, lanes), left + at)]) for at in range(lanes)]
-            for at, value in enumerate(_transposed(columns)):
+            for at, value in enumerate(transposed(columns)):
                 output[index(top + at, Lanes(left, lanes))] = value
 
 

@@ -15,6 +15,7 @@ from tvmrun.kernels import methods, tir
 from tvmrun.kernels.arithmetic import Arithmetic
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, for_lanes, store_all
 from tvmrun.kernels.blocks import Blocks, Preparation, Task, for_panel
+from tvmrun.kernels.copying import transposed
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.mapping import fill
@@ -24,11 +25,14 @@ from tvmrun.kernels.sizes import (
     Size,
     as_expr,
     ceil_divide,
+    is_one,
     is_static,
     minimum,
     product,
     quotient,
+    unravel,
 )
+from tvmrun.kernels.target import Target
 
 type Axes = tuple[int, ...]
 
@@ -67,6 +71,9 @@ def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> 
         panels = arithmetic.arrange(panels_of(lines, width), kernel.target.lanes)
         return kernel.constant(panels), None if factors is None else kernel.constant(factors)
     packed = kernel.workspace([*batch, ceil_divide(columns, width), depth, width], layout.dtype)
+    if _lies_by_columns(right, kernel.target):
+        _pack_squares(kernel, right, packed)
+        return packed, None
 
     def element(index: list[Any]) -> Expr:
         *at, panel, k, within = index
@@ -81,6 +88,32 @@ def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> 
 
     fill(kernel, packed, element, [len(batch) + 2])
     return packed, None
+
+
+def _lies_by_columns(right: Operand, target: Target) -> bool:
+    """As the keys of attention do, in `q @ k.T`."""
+    (depth, stride), *others = right.layout.runs(right.depth) or [(1, 1)]
+    is_long = is_static(depth) and depth >= target.lanes
+    return is_long and is_one(stride) and not others and right.layout.dtype == "float32" and not target.teams
+
+
+def _pack_squares(kernel: Kernel, right: Operand, packed: Array) -> None:
+    """Transposes in registers. The last column fills up its panel."""
+    layout, lanes, (*counts, depth, width) = right.layout, kernel.target.lanes, packed.shape
+    with kernel.stage(product(counts), quotient(4 * product(packed.shape), lanes)) as task:
+        *batch, panel = map(tir.let, unravel(task, counts))
+        start = sum(at * layout.strides[axis] for at, axis in zip(batch, right.batch, strict=True))
+        with tir.loop(width // lanes) as vector:
+            first, last = panel * width + vector * lanes, right.extent(right.outer) - 1
+            columns = [
+                right.array.memory.at(start + layout.flat_offset(right.outer, minimum(first + at, last)))
+                for at in range(lanes)
+            ]
+            with tir.loop(ceil_divide(depth, lanes)) as square:
+                top = tir.let(minimum(square * lanes, depth - lanes))  # the last may overlap
+                lines = transposed([tir.let(column[Lanes(top, lanes)]) for column in columns])
+                for at, line in enumerate(lines):
+                    packed[*batch, panel, top + at, Lanes(vector * lanes, lanes)] = line
 
 
 def panels_for(packed: Array, right: Operand, batch: Size) -> Callable[[Size], Memory]:

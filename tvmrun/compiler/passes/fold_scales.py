@@ -2,7 +2,8 @@
 
     (x + a) + b = x + (a + b)        (x + a) * s = x * s + a * s        (x @ w) * s = x @ (w * s)
 
-The last needs a factor that varies by output channel only.
+The last needs constant weights, and a factor that varies by output channel only. Where that fails, as for
+attention's scores, a division still becomes a multiplication.
 """
 
 import operator
@@ -56,6 +57,14 @@ def _scaled(layer: Node | None, factor: NDArray[Any]) -> Node | None:
     return replace(layer, inputs=inputs)
 
 
+def _ending_as(node: Node, graph: Builder) -> list[Node]:
+    return [*graph.nodes[:-1], replace(graph.nodes[-1], outputs=node.outputs)]
+
+
+def _is_normal(values: NDArray[Any]) -> bool:
+    return bool((np.isfinite(values) & (abs(values) >= np.finfo(values.dtype).tiny)).all())
+
+
 def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     outer = _with_constant(node, uses)
     if outer is None:
@@ -63,15 +72,19 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     kind, x, value = outer
     before = uses.sole_producer(x)
     inner = _with_constant(before, uses)
+    graph = Builder()
+    graph.layer = node.layer
     if inner is None or inner[0] != "add":
-        layer = _scaled(before, value) if kind == "mul" else None
-        return layer and [replace(layer, outputs=node.outputs)]  # type: ignore[return-value]
+        if kind == "mul" and (layer := _scaled(before, value)):
+            return [replace(layer, outputs=node.outputs)]
+        if node.op.name == "div" and before and isinstance(before.op, MatMul) and _is_normal(value):
+            graph.elementwise("mul", operator.mul, x, Tensor.constant(value))
+            return _ending_as(node, graph)
+        return None
     _, x, offset = inner
     linear = uses.sole_producer(x)
     if linear is None or type(linear.op) not in _LINEAR:
         return None
-    graph = Builder()
-    graph.layer = node.layer
     if kind == "mul":
         if not (layer := _scaled(linear, value)):
             return None
@@ -81,4 +94,4 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     graph.elementwise(
         "add", operator.add, x, Tensor.constant(offset * value if kind == "mul" else offset + value)
     )
-    return [*graph.nodes[:-1], replace(graph.nodes[-1], outputs=node.outputs)]
+    return _ending_as(node, graph)
