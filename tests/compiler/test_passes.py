@@ -113,6 +113,62 @@ def test_attention_is_one_kernel_at_any_length_and_under_any_mask(tmp_path, fixe
     assert kernels(tmp_path, text, *feeds) == ["attention"]
 
 
+@pytest.mark.parametrize(
+    ("guard", "outputs", "expected"),
+    [
+        ("zero, p", "", ["attention"]),
+        ("zero, p", ", float[8, 400] w", ["matmul+add", "softmax", "matmul"]),
+        ("zero, p", ", float[8, 400] p", ["matmul+add", "softmax", "isnan+where", "matmul"]),
+        ("one, p", "", ["matmul+add", "softmax", "isnan+where", "matmul"]),
+        ("p, zero", "", ["matmul+add", "softmax", "isnan+where", "matmul"]),
+    ],
+)
+def test_weights_that_are_nan_may_become_zeros(tmp_path, guard, outputs, expected):
+    text = f"""(float[8, 10] q, float[10, 400] k, float[400, 19] v, float[8, 400] mask)
+               => (float[8, 19] y{outputs}) {{
+        scores = MatMul(q, k)  masked = Add(scores, mask)  p = Softmax(masked)
+        bad = IsNaN(p)  w = Where(bad, {guard})  y = MatMul(w, v)
+    }}"""
+    mask, v = np.zeros((8, 400), "float32"), random(400, 19)
+    mask[0], mask[1, :390], mask[2, 10:] = -np.inf, -np.inf, -np.inf
+    mask[3:7, [5, 395]] = [(np.nan, 0), (0, np.nan), (np.inf, 0), (0, np.inf)]
+    v[7, 3] = v[399, 4] = np.nan
+    feed = {"q": random(8, 10), "k": random(10, 400), "v": v, "mask": mask}
+    assert kernels(tmp_path, text, feed, zero=np.float32(0), one=np.float32(1)) == expected
+
+
+@pytest.mark.parametrize("batch", ["2", "N"])
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ([-1, 3, 8], ["matmul+add+relu+mul"]),
+        ([-1, 3, 2, 4], ["matmul+add", "relu+mul"]),
+        ([-1, 24], ["matmul+add", "relu+mul"]),
+    ],
+)
+def test_rows_are_split_before_a_product_so_that_its_epilogue_fuses(tmp_path, batch, shape, expected):
+    text = f"""(float[{batch}, 3, 5] x) => (float[{", ".join("?" * len(shape))}] y) {{
+        rows = Reshape(x, flat)  p = Gemm(rows, w, b)  split = Reshape(p, shape)
+        positive = Relu(split)  y = Mul(positive, split)
+    }}"""
+    weights = {"w": random(5, 8), "b": random(8), "flat": [-1, 5], "shape": shape}
+    assert kernels(tmp_path, text, {"x": random(2, 3, 5)}, **weights) == expected
+
+
+@pytest.mark.parametrize(
+    ("windows", "expected"), [(4, ["attention"]), (8, ["matmul+add", "softmax", "matmul"])]
+)
+def test_a_mask_by_window_joins_the_scores(tmp_path, windows, expected):
+    heads = f"float[{windows}, 3, 9, 9]"
+    text = f"""({heads} q, {heads} k, {heads} v) => ({heads} y) {{
+        scores = MatMul(q, k)  split = Reshape(scores, by_image)  masked = Add(split, mask)
+        joined = Reshape(masked, by_window)  weights = Softmax(joined)  y = MatMul(weights, v)
+    }}"""
+    shapes = {"by_image": [-1, 4, 3, 9, 9], "by_window": [-1, 3, 9, 9]}
+    feed = {name: random(windows, 3, 9, 9, seed=ord(name)) for name in "qkv"}
+    assert kernels(tmp_path, text, feed, mask=random(4, 1, 9, 9), **shapes) == expected
+
+
 @pytest.mark.parametrize("length", ["9", "L"])
 def test_arithmetic_joins_a_convolution_over_a_line(tmp_path, length):
     text = f"""(float[2, 3, {length}] x) => (float[2, 16, ?] y) {{

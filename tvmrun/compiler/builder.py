@@ -1,6 +1,7 @@
 """What converters build the graph with. Views of constants and of sizes are folded on the spot."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ class Builder:
 
     def function(self, parameters: Sequence[Tensor], results: Sequence[Tensor]) -> Function:
         return make_function(parameters, self.nodes, results)
+
+    def in_place_of(self, node: Node) -> list[Node]:
+        """The nodes, with the last making the outputs of that one."""
+        return [*self.nodes[:-1], replace(self.nodes[-1], outputs=node.outputs)]
 
     def emit_all(self, op: Op, inputs: Sequence[Tensor], types: Sequence[TensorType] = ()) -> list[Tensor]:
         outputs = [Tensor.variable(shape, dtype) for shape, dtype in types]

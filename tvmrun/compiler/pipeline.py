@@ -2,6 +2,7 @@
 
 from tvmrun.compiler.graph import Function, Pass, each_node, transform
 from tvmrun.compiler.passes.enlarge_by_rows import enlarge_by_rows
+from tvmrun.compiler.passes.fold_nan_guards import fold_nan_guard
 from tvmrun.compiler.passes.fold_padding import fold_padding
 from tvmrun.compiler.passes.fold_requantisation import fold_requantisation
 from tvmrun.compiler.passes.fold_scales import fold_scale
@@ -9,13 +10,16 @@ from tvmrun.compiler.passes.fuse_attention import fuse_attention
 from tvmrun.compiler.passes.fuse_convolutions import fuse_expansion, fuse_pooling
 from tvmrun.compiler.passes.fuse_elementwise import fuse_elementwise
 from tvmrun.compiler.passes.fuse_epilogues import fuse_epilogue
+from tvmrun.compiler.passes.lift_reshapes import lift_reshape
 from tvmrun.compiler.passes.mark_zeros import mark_zeros
 from tvmrun.compiler.passes.move_gates import move_gate
 from tvmrun.compiler.passes.sink_reshapes import sink_reshape
 from tvmrun.kernels.target import Target
 
 PASSES: list[Pass] = [
+    each_node(lift_reshape),
     each_node(sink_reshape),
+    each_node(fold_nan_guard),
     each_node(fold_padding),
     each_node(fold_requantisation),
     each_node(fold_scale),

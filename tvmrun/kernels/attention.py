@@ -56,6 +56,7 @@ class Attention(Op):
     """
 
     scores: Op
+    nan_to_zero: bool  # of the weights
     takes_epilogue = True
 
     def order(self, inputs: Sequence[Layout], rank: int) -> Order:
@@ -89,11 +90,12 @@ class Attention(Op):
         return Space(workload, CHOICES, min(candidates, key=cost), is_legal, cost)
 
     def build(self, kernel: Kernel) -> None:
-        _Builder(kernel, self.scores).build()
+        _Builder(kernel, self).build()
 
 
 class _Builder:
-    def __init__(self, kernel: Kernel, scores: Op) -> None:
+    def __init__(self, kernel: Kernel, op: Attention) -> None:
+        self.nan_to_zero = op.nan_to_zero
         self.kernel, self.lanes, (self.output,) = kernel, kernel.target.lanes, kernel.outputs
         self.width = kernel.knobs["vectors"] * self.lanes
         values, self.queries, keys = kernel.inputs[:3]
@@ -101,7 +103,7 @@ class _Builder:
         self.axes = tuple(self.batch_axes), (row_axis,), (last,)
         self.key_count, self.features = values.shape[-2:]
         shape = (*self.queries.shape[:-1], self.key_count)
-        *_, self.scores = Fused.unwrap(scores, kernel.inputs[1:], Array(Layout.dense(shape, "float32")))
+        *_, self.scores = Fused.unwrap(op.scores, kernel.inputs[1:], Array(Layout.dense(shape, "float32")))
         self.operands = [Operand(x, x.layout, self.axes[0], (last,), (row_axis,)) for x in (keys, values)]
         self.packed = [pack(kernel, operand, self.width, Arithmetic())[0] for operand in self.operands]
         self.blocks = Blocks(kernel, product(shape[:-2]), shape[-2], 1)
@@ -164,8 +166,9 @@ class _Builder:
                     )
                     for_panel(panel, self.features, self.width // self.lanes, self.lanes, add)
             with tir.loop(task.row_count) as row:
-                total = tir.fold_lanes(tirx.Add, self.totals[self._vector(row)])
-                factor = tir.let(tir.select(self.key_count > 0, math.reciprocal(total), 0))
+                total = tir.let(tir.fold_lanes(tirx.Add, self.totals[self._vector(row)]))
+                is_weighed = total > 0 if self.nan_to_zero else self.key_count > 0
+                factor = tir.let(tir.select(is_weighed, math.reciprocal(total), 0))
 
                 def store(at: Any) -> None:
                     self.output[self._index(task, row, at)] = self.sums[at + row * self.sums_pitch] * factor
@@ -220,6 +223,11 @@ class _Builder:
                 total.value += functools.reduce(tirx.Add, weights)
             done = tir.let(done + steps * together)
         self.totals[self._vector(row)] = total.value
+        if self.nan_to_zero:  # zeros still multiply the values, which keeps a NaN among those
+            with tir.when(math.is_nan(tir.let(tir.fold_lanes(tirx.Add, total.value)))):
+                self.decays[row] = 0
+                with tir.loop(vectors) as vector:
+                    line[self._vector(vector)] = 0
 
     def _add_values(self, task: Task, count: Size, values: Memory, vectors: list[Lanes]) -> None:
         def compute(start: Size, height: int) -> None:

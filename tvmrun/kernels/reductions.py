@@ -99,6 +99,8 @@ def _largest(row: Row, x: Array) -> Expr:
 
 @dataclass(frozen=True, eq=False)
 class Softmax(_RowOp):
+    nan_to_zero: bool = False
+
     def build(self, kernel: Kernel) -> None:
         (x,), (output,) = kernel.inputs, kernel.outputs
 
@@ -111,7 +113,12 @@ class Softmax(_RowOp):
 
             total = row.fold(exponential, operator.add, tir.constant(0, x.dtype), cheap=False)
             factor = row.spread(math.reciprocal(total))
-            row.store(output, lambda index: output[index] * factor)
+
+            def weight(index: Groups) -> Expr:
+                value = tir.let(output[index] * factor)
+                return tir.select(self.nan_to_zero and math.is_nan(value), 0, value)
+
+            row.store(output, weight)
 
         for_rows(kernel, self.axes, softmax, cost=4)
 

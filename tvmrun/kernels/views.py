@@ -85,6 +85,11 @@ def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
             return [*groups, (left, right)]
 
 
+def only_splits(old: Shape, new: Shape) -> bool:
+    """Whether a reshape joins no axes, so that it is a view of any layout."""
+    return all(len(axes) <= 1 for axes, _ in _matching_axes(old, new))
+
+
 @dataclass(frozen=True, eq=False)
 class Concat(Op):
     """Producers write straight into their window of the result; the other inputs are copied there."""

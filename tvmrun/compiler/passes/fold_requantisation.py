@@ -5,7 +5,6 @@
 A value within rounding of half a step may go either way, as in the QLinear operators.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,4 +75,4 @@ def fold_requantisation(node: Node, uses: Uses) -> list[Node] | None:
     graph.elementwise(
         label, apply, node.inputs[1], offset, *integers, *constants, dtype=node.outputs[0].dtype
     )
-    return [*graph.nodes[:-1], replace(graph.nodes[-1], outputs=node.outputs)]
+    return graph.in_place_of(node)

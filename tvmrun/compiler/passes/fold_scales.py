@@ -57,10 +57,6 @@ def _scaled(layer: Node | None, factor: NDArray[Any]) -> Node | None:
     return replace(layer, inputs=inputs)
 
 
-def _ending_as(node: Node, graph: Builder) -> list[Node]:
-    return [*graph.nodes[:-1], replace(graph.nodes[-1], outputs=node.outputs)]
-
-
 def _is_normal(values: NDArray[Any]) -> bool:
     return bool((np.isfinite(values) & (abs(values) >= np.finfo(values.dtype).tiny)).all())
 
@@ -79,7 +75,7 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
             return [replace(layer, outputs=node.outputs)]
         if node.op.name == "div" and before and isinstance(before.op, MatMul) and _is_normal(value):
             graph.elementwise("mul", operator.mul, x, Tensor.constant(value))
-            return _ending_as(node, graph)
+            return graph.in_place_of(node)
         return None
     _, x, offset = inner
     linear = uses.sole_producer(x)
@@ -94,4 +90,4 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     graph.elementwise(
         "add", operator.add, x, Tensor.constant(offset * value if kind == "mul" else offset + value)
     )
-    return _ending_as(node, graph)
+    return graph.in_place_of(node)

@@ -24,5 +24,5 @@ def fuse_attention(node: Node, uses: Uses) -> list[Node] | None:
         return None
     if not is_static(features) or not 0 < features <= WIDEST_VALUES:
         return None
-    op = with_core(node.op, Attention(scores.op), len(scores.inputs) - 1)
+    op = with_core(node.op, Attention(scores.op, softmax.op.nan_to_zero), len(scores.inputs) - 1)
     return [Node(op, (values, *scores.inputs, *operands), node.outputs, scores.layer)]

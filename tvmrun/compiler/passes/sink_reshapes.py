@@ -2,8 +2,6 @@
 so that it can be folded and fused.
 """
 
-from dataclasses import replace
-
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.graph import Node, Tensor, Uses
 from tvmrun.kernels.mapping import Elementwise
@@ -27,4 +25,4 @@ def sink_reshape(node: Node, uses: Uses) -> list[Node] | None:
     graph.layer = node.layer
     inputs = [image or graph.reshape(x, first.shape) for x, image in zip(node.inputs, images, strict=True)]
     graph.emit(Reshape(), [graph.emit(node.op, inputs, first.shape, line.dtype)], line.shape)
-    return [*graph.nodes[:-1], replace(graph.nodes[-1], outputs=node.outputs)]
+    return graph.in_place_of(node)
