@@ -19,6 +19,7 @@ HEAVY_WEIGHTS = 24 << 20
 MOST_POINTS_IF_HEAVY = 36
 FEWEST_PATCHES_IF_HEAVY = 32  # with fewer, transforming late costs little
 FIRST_CACHE = 36 << 10  # bytes that late weights may fill before they slow
+STRIDED_EXCESS = 1.14  # of measured over modelled time, against a direct convolution's
 
 
 def panels_at_once(depth: int, width: int, chunk: int) -> int:
@@ -130,4 +131,5 @@ class Problem(tiling.Problem):
         product = self.elapsed(
             self.arithmetic(knobs) + (row_blocks - 1) * self._late_cycles(knobs), traffic, tasks
         )
-        return product + self.elapsed(transforms, 0, tasks) + self.copy_cycles / self.threads
+        total = product + self.elapsed(transforms, 0, tasks) + self.copy_cycles / self.threads
+        return total * STRIDED_EXCESS if self.copy_cycles else total
