@@ -69,6 +69,7 @@ def collect():
 
 
 def cases():
+    """But for those that expect the very numbers that NumPy once drew."""
     path = (
         platformdirs.user_cache_path("tvmrun", ensure_exists=True) / f"node-tests-{onnx.__version__}.pickle"
     )
@@ -76,7 +77,8 @@ def cases():
         content = pickle.dumps(list(collect()))
         with atomic_write(path) as file:
             file.write(content)
-    return [Case(*fields) for fields in pickle.loads(path.read_bytes())]
+    every = (Case(*fields) for fields in pickle.loads(path.read_bytes()))
+    return [case for case in every if not case.operator.startswith(("Bernoulli", "Random"))]
 
 
 def compare(actual, expected, case):

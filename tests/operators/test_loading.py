@@ -96,14 +96,14 @@ def test_external_weights(tmp_path):
 
 def test_everything_unsupported_is_named_at_once(tmp_path):
     text = """(float[2] x, bool c) => (float[2] y) {
-        [unused] u = Multinomial(x)
-        [noise] r = RandomNormalLike(x)
-        [coin] b = Bernoulli(r)
+        [unused] u = MaxRoiPool(x)
+        [dice] r = Multinomial(x)
+        [words] b = StringNormalizer(r)
         y = If<then_branch = a () => (float[2] t) { [mine] t = acme.Magic(b) },
                else_branch = b () => (float[2] e) { e = Identity(x) }>(c) }"""
     message = refusal(save_model(tmp_path / "m.onnx", text))
-    assert "RandomNormalLike at 'noise'; Bernoulli at 'coin'; acme.Magic at 'mine'" in message
-    assert "Multinomial" not in message
+    assert "Multinomial at 'dice'; StringNormalizer at 'words'; acme.Magic at 'mine'" in message
+    assert "MaxRoiPool" not in message
 
 
 def test_opsets_outside_the_range(tmp_path):

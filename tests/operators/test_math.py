@@ -15,6 +15,8 @@ EXACT = {
     math.expm1: np.expm1,
     math.log: np.log,
     math.log1p: np.log1p,
+    math.sin: np.sin,
+    math.cos: np.cos,
     math.tanh: np.tanh,
     math.erf: np.vectorize(scalar.erf),
     math.sigmoid: lambda x: 1 / (1 + np.exp(-x)),
@@ -37,6 +39,18 @@ def test_functions_over_all_floats(target, tolerance):
         for actual, (function, exact) in zip(model(x), EXACT.items(), strict=True):
             expected = exact(x.astype("float64")).astype("float32")
             np.testing.assert_allclose(actual, expected, tolerance, 2e-38, err_msg=function.__name__)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v2"])
+def test_sines_keep_their_digits_beside_their_zeros(target):
+    x = np.float32(np.arange(-1 << 21, 1 << 21, 7) * (np.pi / 2))
+    functions = (math.sin, math.cos)
+    model = load_graph(
+        lambda g, x: [g.elementwise("f", f, x) for f in functions], ("n",), target=runnable(target)
+    )
+    for actual, function in zip(model(x), functions, strict=True):
+        np.testing.assert_allclose(actual, EXACT[function](x.astype("float64")), 1e-6)
+    assert np.signbit(model(np.float32([-0.0, 0.0]))[0]).tolist() == [True, False]
 
 
 def test_gelu_vanishes_far_to_the_left():

@@ -1,4 +1,4 @@
-"""Functions of scalars or vectors, in few instructions and no branches, for epilogues.
+"""Functions of scalars or vectors, in few instructions, for epilogues.
 
 float32 results are within about 1e-6, relatively, and NaN passes through. float64 goes to the C library.
 The polynomials are minimax fits, lowest power first.
@@ -21,7 +21,10 @@ _TANH_ABOVE = (1.0, 0.129303457, 0.00295579779, 1.14750027e-05)
 _TANH_BELOW = (1.0, 0.462635999, 0.0238357453, 0.000239313502, 2.47319652e-07)
 _ERF_ABOVE = (1.12837898, 0.280117746, 0.0624381058, 0.00705851074, 0.000259234705)
 _ERF_BELOW = (1.0, 0.581575902, 0.149220135, 0.0215934036, 0.00177925564, 1.56645908e-05)
+_SIN = (1.0, -0.166666595, 0.00833306563, -0.000198095607, 2.6056939e-06)
 
+_PI_PARTS = (3.1415926534682512, 1.2154201013012384e-10)  # the first has 32 bits, so its multiples are exact
+_LARGEST_ANGLE = 2.0**21
 _SQRT_HALF_BITS = 0x3F3504F3
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
@@ -211,6 +214,33 @@ def erf(x: Expr) -> Expr:
     return (
         tir.libm("erf", x) if tir.dtype_of(x) == "float64" else _saturating(x, 3.75, _ERF_ABOVE, _ERF_BELOW)
     )
+
+
+def _sine(x: Expr, name: str, half_turns: float) -> Expr:
+    """sin(x + half_turns * pi). It takes off multiples of pi in float64, and leaves huge angles to C."""
+    if tir.dtype_of(x) == "float64":
+        return tir.libm(name, x)
+    x = let(x)
+    wide, rounder = let(tir.cast(x, "float64")), 1.5 * 2.0**52
+    shifted = let(let(multiply_add(wide, 1 / math.pi, half_turns)) + like(wide, rounder))
+    turns = let(shifted - like(wide, rounder) - like(wide, half_turns))
+    for part in _PI_PARTS:
+        wide = wide - turns * like(wide, part)
+    rest, is_odd = let(tir.cast(wide, "float32")), tir.cast(tir.reinterpret(shifted, "uint64"), "uint32")
+    bits = tir.reinterpret(rest * _polynomial(let(rest * rest), _SIN), "uint32")
+    result = tir.Local(clamp(tir.reinterpret(bits ^ (is_odd << like(bits, 31)), "float32"), -1, 1))
+    is_huge = let(tir.cast(absolute(x) > like(x, _LARGEST_ANGLE), "int32"))
+    with tir.when(tir.fold_lanes(operator.or_, is_huge) != 0):
+        result.value = select(tir.cast(is_huge, "bool"), tir.libm(name, x), result.value)
+    return let(result.value)
+
+
+def sin(x: Expr) -> Expr:
+    return _sine(x, "sin", 0)
+
+
+def cos(x: Expr) -> Expr:
+    return _sine(x, "cos", 0.5)
 
 
 def whole_power(x: Expr, exponent: int) -> Expr:

@@ -178,7 +178,8 @@ class Run:
         def accept(check: Mapping[str, Any]) -> None:
             if check["status"] != "passed" and not comparison.error <= UNCHECKED_TOLERANCE:
                 raise Error(
-                    f"the tuned model is {comparison.error:.1e} off the untuned one; nothing was written"
+                    f"the tuned model is {comparison.error:.1e} off the untuned one, so nothing was written. "
+                    f"It could not be checked: {check['reason']}"
                 )
 
         part = Part(self.job, opened.builds()[0], lambda space: chosen.get(space.workload))

@@ -16,13 +16,14 @@ from tvmrun.kernels.sizes import is_static
 ALWAYS_FOLDED = 1 << 20
 GROWTH = 4
 
-# onnx.reference takes minutes over these, or differs from onnxruntime, so they are left to their kernels.
+# onnx.reference takes minutes over these, or differs from onnxruntime, or would freeze their noise.
 _LEFT_TO_KERNELS = {
     *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv", "Col2Im", "LRN"),
     *("MaxPool", "AveragePool", "LpPool", "MaxUnpool", "GlobalMaxPool", "RoiAlign", "MaxRoiPool"),
     *("Resize", "Upsample", "GridSample", "NonMaxSuppression", "RNN", "GRU", "LSTM", "DFT", "STFT"),
     *("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "BatchNormalization", "Dropout", "OneHot"),
     *("Cast", "CastLike", "BitCast", "QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"),
 }
 
 

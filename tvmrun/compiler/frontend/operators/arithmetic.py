@@ -109,7 +109,7 @@ def _erf(x: Expr) -> Expr:
     return math.erf(x) if math.is_float(x) else tir.cast(math.erf(tir.cast(x, "float64")), tir.dtype_of(x))
 
 
-_FROM_C = ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
+_FROM_C = ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
 
 CONVERTERS: dict[str, Converter] = {
     "Add": elementwise(math.add),
@@ -130,6 +130,8 @@ CONVERTERS: dict[str, Converter] = {
     "Round": _rounding("nearbyint"),
     "Reciprocal": elementwise(math.reciprocal),
     "Sqrt": elementwise(math.sqrt),
+    "Sin": elementwise(math.sin),
+    "Cos": elementwise(math.cos),
     "Exp": elementwise(math.exp),
     "Expm1": elementwise(math.expm1),
     "Log": elementwise(math.log),
