@@ -131,7 +131,9 @@ def test_a_model_with_no_knobs_is_still_compiled(tmp_path):
     assert_close(tvmrun.load(report.path)(random(4)), random(4).clip(0))
 
 
-def test_named_targets_are_built_from_the_records(model, tmp_path):
+@pytest.mark.parametrize("paired_speed", [0.7, 1.25])
+def test_named_targets_are_built_from_the_records(model, tmp_path, monkeypatch, paired_speed):
+    monkeypatch.setattr("tvmrun.kernels.target._paired_speed", lambda target: paired_speed)
     options = {"target": [host_target().name, "aarch64"], "logs": tmp_path / "logs", "threads": 1}
     report = tvmrun.tune(model, seconds=1, **options)
     assert report.path == model.with_suffix(".tvmrun")
@@ -140,7 +142,8 @@ def test_named_targets_are_built_from_the_records(model, tmp_path):
         for path in (report.path, tvmrun.compile(model, tmp_path / "again.tvmrun", **options))
     )
     assert {variant.target for variant in tuned} == set(options["target"])
-    assert [variant.layers for variant in tuned] == [variant.layers for variant in compiled]
+    assert len(tuned) == (3 if paired_speed > 1 else 2)
+    assert [(x.suits, x.layers) for x in tuned] == [(x.suits, x.layers) for x in compiled]
 
 
 @pytest.mark.parametrize(

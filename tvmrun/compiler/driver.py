@@ -24,7 +24,7 @@ from tvmrun.compiler.verify.trial import make_trial
 from tvmrun.errors import Error
 from tvmrun.files import StrPath, refuse_overwrite
 from tvmrun.host import cpu, fitness
-from tvmrun.kernels.target import host_target, named_targets
+from tvmrun.kernels.target import Target, host_target, named_targets
 from tvmrun.records.book import Book
 from tvmrun.runtime import settings
 from tvmrun.runtime.npz import read_npz
@@ -69,26 +69,12 @@ def compile_model(
     """
     count = settings.resolve(threads=threads).threads
     targets = [host_target()] if target is None else named_targets(target)
-    jobs = [
-        Job(Path(model), shapes or {}, constants or {}, count, each, precision, max_error, target is not None)
-        for each in targets
-    ]
-    path, imported = output_path(model, output, sample), jobs[-1].imported()
-    for_gpus = jobs[0].imported() if targets[0].gpu and not targets[-1].gpu else imported
+    options = (shapes or {}, constants or {}, count, targets[-1], precision, max_error, target is not None)
+    job, path = Job(Path(model), *options), output_path(model, output, sample)
+    jobs, imported = [replace(job, target=each) for each in targets], job.imported()
     feed = read_sample(sample, imported.inputs)
-    # Where this CPU has a twin of its own, its records stay out of the variant for the others.
-    generic = [not x.suits and any(y.suits and y.name == x.name for y in targets) for x in targets]
-    choices = [
-        _defaults if plain else from_records(Book.read(logs, each.name, count))
-        for each, plain in zip(targets, generic, strict=True)
-    ]
-    typical = calibrate(jobs[-1], imported, feed)
-    jobs = [replace(job, typical=typical) for job in jobs]
-    jobs = [with_mix(job, imported, choose, feed) for job, choose in zip(jobs, choices, strict=True)]
-    parts = [
-        Part(job, job.build(for_gpus if job.target.gpu else imported, choose), choose)
-        for job, choose in zip(jobs, choices, strict=True)
-    ]
+    typical = calibrate(job, imported, feed)
+    parts = [build_part(replace(each, typical=typical), imported, targets, logs, feed) for each in jobs]
     write_checked(imported, parts, path, feed)
     return path
 
@@ -105,6 +91,20 @@ class Part(NamedTuple):
     job: Job
     build: Build
     choose: Choose
+
+
+def build_part(
+    job: Job, imported: Imported, targets: Sequence[Target], logs: StrPath | None, feed: Feed | None
+) -> Part:
+    """For the job's target. `imported` suits the last of all the `targets`."""
+    own = job.target
+    # Where this CPU has a twin of its own, its records stay out of the variant for the others.
+    has_twin = not own.suits and any(each.suits and each.name == own.name for each in targets)
+    choose = _defaults if has_twin else from_records(Book.read(logs, own.name, job.threads))
+    job = with_mix(job, imported, choose, feed)
+    return Part(
+        job, job.build(imported if own.teams == targets[-1].teams else job.imported(), choose), choose
+    )
 
 
 def _check(

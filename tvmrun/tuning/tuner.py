@@ -5,17 +5,19 @@ import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tvmrun import artifact, kernels  # noqa: F401  (first, to undo what importing TVM does to the process)
 from tvmrun.compiler.calibration import calibrate
 from tvmrun.compiler.driver import (
     Part,
     Sample,
-    compile_model,
+    build_part,
     from_records,
     output_path,
     read_sample,
@@ -28,7 +30,7 @@ from tvmrun.errors import Error
 from tvmrun.files import StrPath
 from tvmrun.host import affinity, budget
 from tvmrun.kernels.knobs import Knobs
-from tvmrun.kernels.target import host_target, named_targets
+from tvmrun.kernels.target import Target, host_target, named_targets
 from tvmrun.records import log
 from tvmrun.records.book import DEFAULT_FOLDER, Book
 from tvmrun.runtime import settings
@@ -76,8 +78,7 @@ def tune(
         raise Error(f"cannot tune for {seconds!r} seconds; give a positive number")
     if (rpc is None) != (key is None):
         raise Error("--rpc and --key go together: give the tracker's HOST:PORT, and the servers' key")
-    if target is not None:
-        _check_targets(target, rpc)
+    targets = [] if target is None else _named_targets(target, rpc)
     start, path = time.monotonic(), output_path(model, output, sample)
     cores, reason = affinity.tuning_cpus(cpus)
     count = settings.resolve(threads=threads).chosen().get("threads")
@@ -97,19 +98,16 @@ def tune(
         )
         show = progress or (lambda _: None)
         run = Run(job, machine.identity, farm, Path(logs), folder, cores, reason, start, seconds, show)
-        report = run.complete(path if target is None else folder / "tuned.tvmrun", sample)
-    if target is not None:
-        options: dict[str, Any] = {"shapes": shapes, "constants": constants, "sample": sample, "logs": logs}
-        options |= {"threads": job.threads, "precision": precision, "max_error": max_error}
-        compile_model(model, path, target=target, **options)
-    return report._replace(path=path)
+        return run.complete(path, sample, targets)
 
 
-def _check_targets(names: str | Sequence[str], rpc: str | None) -> None:
+def _named_targets(names: str | Sequence[str], rpc: str | None) -> list[Target]:
     if rpc is not None:
         raise Error("--rpc builds for the servers' own CPU; leave out --target")
-    if (own := host_target().name) not in [each.name for each in named_targets(names)]:
+    targets = named_targets(names)
+    if (own := host_target().name) not in [each.name for each in targets]:
         raise Error(f"only {own} can be tuned on this CPU; add it to --target, or tune elsewhere with --rpc")
+    return targets
 
 
 class Run:
@@ -139,7 +137,14 @@ class Run:
     def elapsed(self) -> float:
         return time.monotonic() - self.start
 
-    def complete(self, path: Path, given: Sample | None) -> TuneReport:
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        began = self.elapsed
+        yield
+        self.start = time.monotonic() - began
+
+    def complete(self, path: Path, given: Sample | None, targets: Sequence[Target] = ()) -> TuneReport:
+        """If there are `targets`, the artifact has them all; the first of the job's name is tuned."""
         self.show_progress()
         began = self.elapsed
         workshop = Workshop(self.job, budget.thread_budget())
@@ -151,6 +156,10 @@ class Run:
             calibrated = replace(self.job, typical=calibrate(self.job, workshop.imported, sample))
             self.job = with_mix(calibrated, workshop.imported, from_records(book), sample)
             began, workshop = self.elapsed, Workshop(self.job, budget.thread_budget())
+        own = next((each for each in targets if each.name == self.job.target.name), self.job.target)
+        with self.clock_stopped():
+            jobs = (replace(self.job, target=each) for each in targets if each != own)
+            parts = [build_part(job, workshop.imported, targets, self.logs, sample) for job in jobs]
         first = split_sample(specs, sample)[0] if sample else make_inputs(specs)
         feed = {x.name: first[x.name] for x in specs if x.name in first}
         setup = (self.job, self.cpus, feed, self.folder)
@@ -182,8 +191,11 @@ class Run:
                     f"It could not be checked: {check['reason']}"
                 )
 
-        part = Part(self.job, opened.builds()[0], lambda space: chosen.get(space.workload))
-        write_checked(workshop.imported, [part], path, sample, accept)
+        (build,) = opened.builds()
+        build = build._replace(variant=msgspec.structs.replace(build.variant, suits=own.suits))
+        part = Part(self.job, build, lambda space: chosen.get(space.workload))
+        parts.insert(targets.index(own) if targets else 0, part)
+        write_checked(workshop.imported, parts, path, sample, accept)
         winners = zip(self.layers, plan, earlier, comparison.candidate.layers, strict=True)
         new = {task: (knobs, taken) for task, knobs, old, taken in winners if knobs and knobs != old}
         self.record(
