@@ -113,6 +113,30 @@ def test_attention_is_one_kernel_at_any_length_and_under_any_mask(tmp_path, fixe
     assert kernels(tmp_path, text, *feeds) == ["attention"]
 
 
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_decoder_attends_to_its_past(tmp_path, fixed):
+    lengths = [(1, 401)] if fixed else [(1, 0), (1, 401), (2, 30), (3, 47), (20, 0)]
+    new, old = lengths[0] if fixed else ("N", "P")
+    inputs = [f"float[2, 3, {new}, 48] {name}" for name in "qkv"]
+    text = f"""({", ".join(inputs)}, float[2, 3, {old}, 48] past) => (float[2, 3, {new}, 48] y) {{
+        keys = Concat<axis = 2>(past, k)  values = Concat<axis = 2>(past, v)
+        turned = Transpose<perm = [0, 1, 3, 2]>(keys)  left = Mul(q, s)  right = Mul(s, turned)
+        scores = MatMul(left, right)  weights = Softmax(scores)  y = MatMul(weights, values)
+    }}"""
+    feeds = [
+        {name: random(2, 3, new, 48, seed=ord(name)) for name in "qkv"} | {"past": random(2, 3, old, 48)}
+        for new, old in lengths
+    ]
+    assert kernels(tmp_path, text, *feeds, s=np.float32(48**-0.25)) == ["attention"]
+
+
+def test_a_factor_that_keeps_a_product_finite_stays_before_it(tmp_path):
+    text = "(float[6, 6] a, float[6, 6] b) => (float[6, 6] y) { small = Mul(a, s)  y = MatMul(small, b) }"
+    feed = {"a": random(6, 6) * 1e25, "b": random(6, 6, seed=1) * 1e25}
+    model = build(onnx.load(save_model(tmp_path / "model.onnx", text, s=np.float32(1e-20))))
+    assert_close(model(*feed.values()), feed["a"] * np.float32(1e-20) @ feed["b"])
+
+
 @pytest.mark.parametrize(
     ("guard", "outputs", "expected"),
     [

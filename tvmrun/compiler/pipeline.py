@@ -5,7 +5,7 @@ from tvmrun.compiler.passes.enlarge_by_rows import enlarge_by_rows
 from tvmrun.compiler.passes.fold_nan_guards import fold_nan_guard
 from tvmrun.compiler.passes.fold_padding import fold_padding
 from tvmrun.compiler.passes.fold_requantisation import fold_requantisation
-from tvmrun.compiler.passes.fold_scales import fold_scale
+from tvmrun.compiler.passes.fold_scales import defer_factors, fold_scale
 from tvmrun.compiler.passes.fuse_attention import fuse_attention
 from tvmrun.compiler.passes.fuse_convolutions import fuse_expansion, fuse_pooling
 from tvmrun.compiler.passes.fuse_elementwise import fuse_elementwise
@@ -23,6 +23,7 @@ PASSES: list[Pass] = [
     each_node(fold_padding),
     each_node(fold_requantisation),
     each_node(fold_scale),
+    each_node(defer_factors),
     each_node(move_gate),
     mark_zeros,
     fuse_elementwise,

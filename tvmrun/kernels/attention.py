@@ -17,7 +17,8 @@ from tvmrun.kernels import math, tiling, tir
 from tvmrun.kernels.arithmetic import Arithmetic
 from tvmrun.kernels.arrays import Array, Lanes, Memory, for_lanes
 from tvmrun.kernels.blocks import Blocks, Task, for_panel
-from tvmrun.kernels.gemm import Operand, pack, panels_for
+from tvmrun.kernels.copying import transposed
+from tvmrun.kernels.gemm import Operand, lies_by_columns, pack, panels_for
 from tvmrun.kernels.kernel import Fused, Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, with_innermost
@@ -28,15 +29,18 @@ from tvmrun.kernels.sizes import (
     Size,
     ceil_divide,
     describe,
+    is_multiple,
     is_static,
     is_zero,
     minimum,
     product,
     quotient,
     round_up,
+    same_shape,
 )
 from tvmrun.kernels.target import Target
 
+FEW_QUERIES = 2
 CHUNK = 384  # keys; a multiple of every panel's width
 WIDEST_VALUES = 1024
 CHOICES = tiling.CHOICES | {
@@ -104,8 +108,15 @@ class _Builder:
         self.key_count, self.features = values.shape[-2:]
         shape = (*self.queries.shape[:-1], self.key_count)
         *_, self.scores = Fused.unwrap(op.scores, kernel.inputs[1:], Array(Layout.dense(shape, "float32")))
-        self.operands = [Operand(x, x.layout, self.axes[0], (last,), (row_axis,)) for x in (keys, values)]
-        self.packed = [pack(kernel, operand, self.width, Arithmetic())[0] for operand in self.operands]
+        self.keys, self.values = (
+            Operand(x, x.layout, self.axes[0], (last,), (row_axis,)) for x in (keys, values)
+        )
+        # A decoder's step has too few queries to pay for packing.
+        self.by_rows: Expr = self._has_whole_rows() and shape[-2] <= FEW_QUERIES
+        self.packed_keys = pack(kernel, self.keys, self.width, Arithmetic(), tir.negate(self.by_rows))[0]
+        is_dense = same_shape(values.layout.strides[-2:], (self.features, 1))
+        in_place = is_dense and is_multiple(self.features, self.lanes)
+        self.packed_values = None if in_place else pack(kernel, self.values, self.width, Arithmetic())[0]
         self.blocks = Blocks(kernel, product(shape[:-2]), shape[-2], 1)
         self.pitch = (
             round_up(minimum(self.key_count, CHUNK) if is_static(self.key_count) else CHUNK, self.width)
@@ -113,6 +124,15 @@ class _Builder:
         )
         self.sums_pitch = round_up(self.features, self.width)
         kernel.flops = 2 * product(shape) * (self.queries.shape[-1] + self.features)
+
+    def _has_whole_rows(self) -> bool:
+        """Whether each query and each key is some vectors."""
+        queries = self.queries.layout
+        return (
+            lies_by_columns(self.keys, self.kernel.target)
+            and queries.is_unit_stride(queries.rank - 1)
+            and is_multiple(queries.shape[-1], self.lanes)
+        )
 
     def _index(self, task: Task, row: Size, columns: Any) -> dict[tuple[int, ...], Any]:
         last_row = self.queries.shape[-2] - 1
@@ -142,9 +162,6 @@ class _Builder:
             self.largest, self.decays = kernel.scratch(most), kernel.scratch(most)
             # A vector for each row, since folding its lanes is slow.
             self.peaks, self.totals = kernel.scratch(most * self.lanes), kernel.scratch(most * self.lanes)
-            keys, values = (
-                panels_for(*pair, task.batch) for pair in zip(self.packed, self.operands, strict=True)
-            )
             with tir.loop(task.row_count) as row:
                 # Finite, so that a chunk of keys that are all masked gives zeros rather than NaN.
                 self.largest[row] = self.peaks[self._vector(row)] = float(np.finfo(np.float32).min)
@@ -154,16 +171,13 @@ class _Builder:
             with tir.loop(chunks) as chunk:
                 first = tir.let(chunk * CHUNK)
                 count = tir.let(minimum(self.key_count - first, CHUNK))
-                with tir.loop(ceil_divide(count, self.width), quotient(first, self.width)) as panel:
-                    score = functools.partial(self._score, task, first, keys(panel))
-                    for_panel(panel, self.key_count, self.width // self.lanes, self.lanes, score)
+                ways = (self._score_by_rows, self._score_by_panels)
+                tir.either(self.by_rows, *(functools.partial(way, task, first, count) for way in ways))
                 self._raise_largest(task)
                 with tir.loop(task.row_count) as row:
                     self._exponentiate(row, count)
                 with tir.loop(ceil_divide(self.features, self.width)) as panel:
-                    add = functools.partial(
-                        self._add_values, task, count, values(panel).at(first * self.width)
-                    )
+                    add = functools.partial(self._add_values, task, count, self._panel(task, panel, first))
                     for_panel(panel, self.features, self.width // self.lanes, self.lanes, add)
             with tir.loop(task.row_count) as row:
                 total = tir.let(tir.fold_lanes(tirx.Add, self.totals[self._vector(row)]))
@@ -175,26 +189,52 @@ class _Builder:
 
                 for_lanes(self.features, self.lanes, store)
 
-    def _score(self, task: Task, first: Size, keys: Memory, vectors: list[Lanes]) -> None:
-        def compute(start: Size, height: int) -> None:
-            def store(row: Size, values: list[Expr]) -> None:
-                scores = self.scores.finish([self._index(task, start + row, v) for v in vectors], values)
-                peak = self.peaks[self._vector(start + row)]
-                for vector, score in zip(vectors, scores, strict=True):
-                    at = Lanes((start + row) * self.pitch + vector.start - first, self.lanes)
-                    self.weights[at] = masked = tir.let(tir.select(vector.mask, score, -numbers.inf))
-                    peak = tirx.Max(masked, peak)
-                self.peaks[self._vector(start + row)] = peak
+    def _query(self, task: Task, row: Size) -> Memory:
+        return self.queries.memory.at(self.queries.offset(self._index(task, row, 0)))
 
+    def _keep(self, task: Task, first: Size, row: Size, vectors: list[Lanes], products: list[Expr]) -> None:
+        scores = self.scores.finish([self._index(task, row, vector) for vector in vectors], products)
+        peak = self.peaks[self._vector(row)]
+        for vector, score in zip(vectors, scores, strict=True):
+            at = Lanes(row * self.pitch + vector.start - first, self.lanes)
+            self.weights[at] = masked = tir.let(tir.select(vector.mask, score, -numbers.inf))
+            peak = tirx.Max(masked, peak)
+        self.peaks[self._vector(row)] = peak
+
+    def _score_by_panels(self, task: Task, first: Size, count: Size) -> None:
+        def compute(keys: Memory, vectors: list[Lanes], start: Size, height: int) -> None:
             tile = Tile(height, Panel(self.kernel.target, keys, self.width, len(vectors)), ways=1)
-            rows = [
-                self.queries.memory.at(self.queries.offset(self._index(task, start + n, 0)))
-                for n in range(height)
-            ]
+            rows = [self._query(task, start + row) for row in range(height)]
             tile.accumulate(self.queries.shape[-1], rows, self.queries.layout.strides[-1])
-            drain(tile.results(), store)
+            drain(tile.results(), lambda row, sums: self._keep(task, first, start + row, vectors, sums))
 
-        self._for_tiles(task, compute)
+        def sweep(keys: Memory, vectors: list[Lanes]) -> None:
+            self._for_tiles(task, functools.partial(compute, keys, vectors))
+
+        panels = panels_for(self.packed_keys, self.keys, task.batch)
+        with tir.loop(ceil_divide(count, self.width), quotient(first, self.width)) as panel:
+            body = functools.partial(sweep, panels(panel))
+            for_panel(panel, self.key_count, self.width // self.lanes, self.lanes, body)
+
+    def _score_by_rows(self, task: Task, first: Size, count: Size) -> None:
+        """Vectors run along the depth, and a transposition sums their lanes for a vector of keys."""
+
+        def compute(vector: Any) -> None:
+            array, last = self.keys.array, self.key_count - 1
+            places = ((task.batch, 0, minimum(vector.start + at, last)) for at in range(self.lanes))
+            keys = [array.memory.at(array.offset(dict(zip(self.axes, at, strict=True)))) for at in places]
+            with tir.loop(task.row_count) as row:
+                query, sums = (
+                    self._query(task, row),
+                    [tir.Local(tir.constant(0, "float32", self.lanes)) for _ in keys],
+                )
+                with tir.loop(quotient(self.queries.shape[-1], self.lanes)) as step:
+                    for total, key in zip(sums, keys, strict=True):
+                        total.value += query[self._vector(step)] * key[self._vector(step)]
+                products = functools.reduce(tirx.Add, transposed([tir.let(total.value) for total in sums]))
+                self._keep(task, first, row, [vector], [products])
+
+        for_lanes(count, self.lanes, compute, first)
 
     def _raise_largest(self, task: Task) -> None:
         with tir.loop(task.row_count) as row:
@@ -229,9 +269,20 @@ class _Builder:
                 with tir.loop(vectors) as vector:
                     line[self._vector(vector)] = 0
 
-    def _add_values(self, task: Task, count: Size, values: Memory, vectors: list[Lanes]) -> None:
+    def _panel(self, task: Task, number: Size, first_key: Size) -> Panel:
+        """Of the values, which need no packing where they lie densely."""
+        values, target = self.values, self.kernel.target
+        if self.packed_values:
+            memory = panels_for(self.packed_values, values, task.batch)(number)
+            return Panel(target, memory.at(first_key * self.width), self.width, 0)
+        start = values.array.offset(
+            dict(zip(self.axes, (task.batch, first_key, number * self.width), strict=True))
+        )
+        return Panel(target, values.array.memory.at(start), self.features, 0)
+
+    def _add_values(self, task: Task, count: Size, values: Panel, vectors: list[Lanes]) -> None:
         def compute(start: Size, height: int) -> None:
-            tile = Tile(height, Panel(self.kernel.target, values, self.width, len(vectors)), ways=1)
+            tile = Tile(height, values._replace(vectors=len(vectors)), ways=1)
             tile.accumulate(count, [self.weights.at((start + row) * self.pitch) for row in range(height)])
             for row, results in enumerate(tile.results()):
                 for vector, result in zip(vectors, results, strict=True):

@@ -60,8 +60,13 @@ class Operand:
         return product(self.layout.shape[axis] for axis in axes)
 
 
-def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> tuple[Array, Array | None]:
-    """[*batch, panel, line, width], now if the operand is constant or else in a stage; and its factors."""
+def pack(
+    kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic, wanted: Expr = True
+) -> tuple[Array, Array | None]:
+    """[*batch, panel, line, width], now if the operand is constant or else in a stage; and its factors.
+
+    One that lies by columns is packed only on the runs where it is `wanted`.
+    """
     layout, (column_axis,) = right.layout, right.outer
     batch = [layout.shape[axis] if axis in layout.moving_axes else 1 for axis in right.batch]
     depth, columns = right.extent(right.depth), right.extent(right.outer)
@@ -71,8 +76,8 @@ def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> 
         panels = arithmetic.arrange(panels_of(lines, width), kernel.target.lanes)
         return kernel.constant(panels), None if factors is None else kernel.constant(factors)
     packed = kernel.workspace([*batch, ceil_divide(columns, width), depth, width], layout.dtype)
-    if _lies_by_columns(right, kernel.target):
-        _pack_squares(kernel, right, packed)
+    if lies_by_columns(right, kernel.target):
+        _pack_squares(kernel, right, packed, wanted)
         return packed, None
 
     def element(index: list[Any]) -> Expr:
@@ -90,17 +95,18 @@ def pack(kernel: Kernel, right: Operand, width: int, arithmetic: Arithmetic) -> 
     return packed, None
 
 
-def _lies_by_columns(right: Operand, target: Target) -> bool:
+def lies_by_columns(right: Operand, target: Target) -> bool:
     """As the keys of attention do, in `q @ k.T`."""
     (depth, stride), *others = right.layout.runs(right.depth) or [(1, 1)]
     is_long = is_static(depth) and depth >= target.lanes
     return is_long and is_one(stride) and not others and right.layout.dtype == "float32" and not target.teams
 
 
-def _pack_squares(kernel: Kernel, right: Operand, packed: Array) -> None:
+def _pack_squares(kernel: Kernel, right: Operand, packed: Array, wanted: Expr) -> None:
     """Transposes in registers. The last column fills up its panel."""
     layout, lanes, (*counts, depth, width) = right.layout, kernel.target.lanes, packed.shape
-    with kernel.stage(product(counts), quotient(4 * product(packed.shape), lanes)) as task:
+    tasks = tir.select(wanted, product(counts), 0)
+    with kernel.stage(tasks, quotient(4 * product(packed.shape), lanes)) as task:
         *batch, panel = map(tir.let, unravel(task, counts))
         start = sum(at * layout.strides[axis] for at, axis in zip(batch, right.batch, strict=True))
         with tir.loop(width // lanes) as vector:

@@ -6,6 +6,7 @@ The last needs constant weights, and a factor that varies by output channel only
 attention's scores, a division still becomes a multiplication.
 """
 
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from tvmrun.kernels.matmul import MatMul
 
 # The input that holds the weights, their output-channel axis, and the result's.
 _LINEAR = {Convolution: (1, 0, 1), Depthwise: (0, 0, 1), MatMul: (1, -1, -1)}
+SMALLEST_DEFERRED = 1 / 64  # a smaller factor may be there to keep the product from overflowing
 
 
 def _with_constant(node: Node | None, uses: Uses) -> tuple[str, Tensor, NDArray[Any]] | None:
@@ -90,4 +92,23 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     graph.elementwise(
         "add", operator.add, x, Tensor.constant(offset * value if kind == "mul" else offset + value)
     )
+    return graph.in_place_of(node)
+
+
+def defer_factors(node: Node, uses: Uses) -> list[Node] | None:
+    """(q * s) @ (k * t) = (q @ k) * (s * t), which spares a pass over each."""
+    if not isinstance(node.op, MatMul) or any(x.data is not None for x in node.inputs):
+        return None
+    operands, factors = list(node.inputs), []
+    for position, operand in enumerate(node.inputs):
+        match _with_constant(uses.sole_producer(operand), uses):
+            case "mul", x, value if value.size == 1 and SMALLEST_DEFERRED <= value.item() <= 1:
+                operands[position] = x
+                factors.append(value.item())
+    if not factors:
+        return None
+    graph, (result,) = Builder(), node.outputs
+    graph.layer = node.layer
+    unscaled = graph.emit(node.op, operands, result.shape)
+    graph.elementwise("mul", operator.mul, unscaled, Tensor.constant(math.prod(factors), result.dtype))
     return graph.in_place_of(node)
