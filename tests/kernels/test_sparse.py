@@ -27,7 +27,7 @@ from tvmrun.kernels.matmul import MatMul
 
 def load_sparse(rng, target, op, x_shape, weights, shape_of, number=methods.SPARSE):
     def build(graph, x):
-        return graph.emit(op, [x, Tensor.constant(weights)], shape_of(x.shape))
+        return graph.emit(op, [x, Tensor.constant(weights)], shape_of(x.shape), weights.dtype.name)
 
     def choose(space):
         direct = {name: [0] for name in METHOD_KNOBS if name in space.choices}
@@ -53,6 +53,25 @@ def test_convolution(target, number, tolerance, seed):
         rng, runnable(target), op, shape, weights, lambda x: [x[0], filters, *window.positions(x[2:])], number
     )
     assert_close(model(x), convolved(x, weights, window), tolerance)
+
+
+@both_targets
+@seeded
+@seeds
+def test_bytes_give_exact_sums_whatever_their_share_of_zeros(target, seed):
+    rng, values = randomness.Random(seed), np.random.default_rng(seed)
+    window, channels, filters = any_window(rng), rng.choice([32, 72, 264]), rng.choice([21, 48, 116])
+    image, shape = any_image(rng, channels, window, most=9)
+    weights = values.choice(np.int32([-255, -128, 3, 255]), (filters, channels, *window.taps))
+    op = Convolution(window, 1, spread=rng.choice(["often zero", "zero or anywhere"]))
+
+    def shape_of(x):
+        return [x[0], filters, *window.positions(x[2:])]
+
+    model = load_sparse(rng, runnable(target), op, (shape, "uint8"), weights, shape_of, methods.SPARSE_BYTES)
+    for kept in (0, 0.1, 0.5, 1):
+        x = values.choice(np.uint8([1, 128, 255]), image.shape) * (values.random(image.shape) < kept)
+        np.testing.assert_array_equal(model(x), convolved(np.int32(x), weights, window))
 
 
 @both_targets

@@ -63,7 +63,12 @@ def test_a_quantised_convolution(target, channels, dtype, sides):
 )
 @pytest.mark.parametrize(
     ("step", "zero", "kernel"),
-    [(0.02, 0, "conv int8"), (6 / 255, 0, "conv int16"), (0.02, 120, "conv int16")],
+    [
+        (0.02, 0, "conv int8"),
+        (6 / 255, 0, "conv sparse int16"),
+        (6 / 250, 5, "conv int16"),
+        (0.02, 120, "conv int16"),
+    ],
 )
 def test_short_sums_are_for_images_that_are_mostly_near_zero(body, step, zero, kernel):
     scales = {"sx": np.float32(step), "sw": np.float32(0.01), "sy": np.float32(0.2)}

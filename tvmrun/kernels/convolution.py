@@ -76,8 +76,8 @@ class Convolution(Op):
         matrix = (
             weights.data.reshape(filters, -1).T if weights.data is not None and self.groups == 1 else None
         )
-        spread = "anywhere" if self.pooled and self.spread == "often zero" else self.spread
-        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, spread)
+        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, self.spread)
+        arithmetics = tuple(n for n in arithmetics if not (self.pooled and methods.ARITHMETICS[n].skips))
         direct = tiling.Problem(
             target,
             threads,

@@ -14,7 +14,7 @@ from tvmrun.kernels import tir
 from tvmrun.kernels.arithmetic import Matrices, Reader
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.dot_products import add_byte_pairs, add_products, byte_of, halves_of, words_of
-from tvmrun.kernels.integer import Integer
+from tvmrun.kernels.integer import Integer, SparseHalves
 from tvmrun.kernels.microkernel import Loader, Panel
 from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, round_up
@@ -58,6 +58,11 @@ class WideBytes(Bytes):
             halves[at] = tir.cast(value, "int16")
 
         read(take)
+
+
+@dataclass(frozen=True)
+class SparseBytes(SparseHalves, WideBytes):
+    """For a tensor whose zero point is zero."""
 
 
 def _limit(allowed: int, reached: NDArray[Any]) -> NDArray[Any]:

@@ -191,8 +191,8 @@ class PairedInt16(Int16):
 
 
 @dataclass(frozen=True)
-class SparseInt16(Sparse, Int16):
-    """The same sums, from only the depths where some row of the tile is not zero; see `sparse.py`.
+class SparseHalves(Sparse, Integer):
+    """A 16-bit product's sums, from only the depths where some row of the tile is not zero; see `sparse.py`.
 
     Any two depths may then share a word. So a line of a panel holds its lower halves and then its upper
     ones, and the kernel interleaves them, on pipes that do not multiply.
@@ -210,14 +210,21 @@ class SparseInt16(Sparse, Int16):
         return min(Int16().speed(target), 1.4)
 
     def row_cycles(self, vectors: float) -> float:
-        return super().row_cycles(vectors) + Int16().row_cycles(vectors)
+        return super().row_cycles(vectors) + Integer.row_cycles(self, vectors)
 
     def row_bytes(self, depth: int) -> float:
         return 3 * depth * self.share(2, depth)
 
     def arrange(self, panels: Matrices, lanes: int) -> Matrices:
         """The axes are pair of vectors, vector, 128-bit lane, column and half."""
-        words = panels[..., :-1, :]
-        halves = words.view("<i2").reshape(*words.shape[:-1], -1, 2, lanes // 4, 4, 2)
-        words[...] = np.einsum("...pvlch->...hplvc", halves).reshape(*words.shape[:-1], -1).view(words.dtype)
+        halves = panels.view("<i2").reshape(*panels.shape[:-1], -1, 2, lanes // 4, 4, 2)
+        lines = np.einsum("...pvlch->...hplvc", halves).reshape(*panels.shape[:-1], -1)
+        return np.asarray(lines.view(panels.dtype))
+
+
+@dataclass(frozen=True)
+class SparseInt16(SparseHalves, Int16):
+    def arrange(self, panels: Matrices, lanes: int) -> Matrices:
+        """But for the scales."""
+        panels[..., :-1, :] = super().arrange(panels[..., :-1, :], lanes)
         return panels

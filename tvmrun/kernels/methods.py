@@ -8,14 +8,14 @@ import numpy as np
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.eight_bit import Int8, ShortInt8
-from tvmrun.kernels.exact_bytes import Bytes, ShortSums, WideBytes
+from tvmrun.kernels.exact_bytes import Bytes, ShortSums, SparseBytes, WideBytes
 from tvmrun.kernels.integer import Int16, PairedInt16, SparseInt16
 from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.target import Target
 
-# What a left operand's values are expected to be like: the first is for floats, the next two for bytes.
-# It affects speed only.
-type Spread = Literal["often zero", "near zero", "near their mean", "anywhere"]
+# What a left operand's values are expected to be like. It affects speed only.
+# Bytes that are often zero are otherwise near it, unless a ReLU6 has cut off the rare large values.
+type Spread = Literal["often zero", "zero or anywhere", "near zero", "near their mean", "anywhere"]
 
 LEAST_DEPTH = 32  # below this, preparing a row never pays
 # By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
@@ -34,10 +34,10 @@ ARITHMETICS = (
     Sparse(),
     *_SHORT_SUMS,
     SparseInt16(),
+    SparseBytes(),
 )
-PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE, *SHORT_SUMS, SPARSE_INT16 = (
-    range(len(ARITHMETICS))
-)
+PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE = range(9)
+*SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES = range(SPARSE + 1, len(ARITHMETICS))
 _NAMES = {
     PAIRED: " dense",
     INT16: " 16bit",
@@ -53,20 +53,23 @@ def chosen(kernel: Kernel) -> Arithmetic:
     return ARITHMETICS[kernel.knobs["arithmetic"]].fitted(kernel.typical)
 
 
-def _for_bytes(weights: Matrices, target: Target, spread: Spread) -> tuple[int, ...]:
-    if weights.min() < -128 or weights.max() > 127:
-        return (WIDE_BYTES,)
-    if has_dot_products(target):
+def _may_skip(weights: Matrices, channels: int, spread: Spread) -> bool:
+    fits = channels >= LEAST_DEPTH and channels % Sparse.GROUP == 0 and len(weights) <= Sparse.DEEPEST
+    return fits and spread in ("often zero", "zero or anywhere")
+
+
+def _for_bytes(weights: Matrices, channels: int, target: Target, spread: Spread) -> tuple[int, ...]:
+    are_bytes = weights.min() >= -128 and weights.max() <= 127
+    if are_bytes and has_dot_products(target):
         return (BYTES,)
-    if (
-        spread not in ("near zero", "near their mean")
-        or target.machine != "x86_64"
-        or len(weights) < LEAST_DEPTH
-    ):
+    if target.machine != "x86_64" or len(weights) < LEAST_DEPTH:
         return (WIDE_BYTES,)
+    widened = (WIDE_BYTES, SPARSE_BYTES) if _may_skip(weights, channels, spread) else (WIDE_BYTES,)
+    if not are_bytes or spread in ("zero or anywhere", "anywhere"):
+        return widened
     width, centred = np.sqrt(np.square(weights).mean()), spread == "near their mean"
     suited = (x for x in _SHORT_SUMS if x.centred == centred and width <= WIDEST_WEIGHTS[x.longest])
-    return (WIDE_BYTES, *map(ARITHMETICS.index, suited))
+    return (*widened, *map(ARITHMETICS.index, suited))
 
 
 def available(
@@ -84,10 +87,10 @@ def available(
     if weights is None:
         return (PLAIN,)
     if dtype == "uint8" and weights.dtype == np.int32:
-        return _for_bytes(weights, target, spread)
+        return _for_bytes(weights, channels, target, spread)
     if weights.dtype != np.float32 or channels < LEAST_DEPTH:
         return (PLAIN,)
-    skips = spread == "often zero" and channels % Sparse.GROUP == 0 and len(weights) <= Sparse.DEEPEST
+    skips = _may_skip(weights, channels, spread)
     plain = (PLAIN, SPARSE) if skips and np.isfinite(weights).all() else (PLAIN,)
     if not is_dense(weights):
         return plain

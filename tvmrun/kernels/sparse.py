@@ -23,7 +23,7 @@ from tvmrun.kernels.dot_products import add_products, interleaved, permuted
 from tvmrun.kernels.gemm import Locate, Operand, Product
 from tvmrun.kernels.integer import rescaled
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
-from tvmrun.kernels.methods import ARITHMETICS
+from tvmrun.kernels.methods import SPARSE, SPARSE_BYTES, SPARSE_INT16
 from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient
 
@@ -212,14 +212,14 @@ class _OfHalves(_SparseProduct):
 
     def _begin(self, task: Task) -> None:
         self.prepared = self.kernel.scratch(self.blocks.tiles.longest * self.row_pitch)
-        self.row_scales = self.kernel.scratch(self.blocks.most_rows)
         super()._begin(task)
+
+    def _prepare_row(self, task: Task, start: Size, at: Size, row: Memory) -> None:
+        self._prepare(task.batch, self._unit(start, at), row)
 
     def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
         with tir.loop(height) as at:
-            row = self.prepared.at(at * self.row_pitch)
-            self._prepare(task.batch, self._unit(start, at), row)
-            self.row_scales[start - task.first_row + at] = row[self.depth // 2]
+            self._prepare_row(task, start, at, self.prepared.at(at * self.row_pitch))
         halves = Memory(self.prepared.address_of(0), "uint16")
         with self._each_piece() as piece:
             rows = [halves.at(2 * at * self.row_pitch + piece.offset) for at in range(height)]
@@ -255,6 +255,18 @@ class _OfHalves(_SparseProduct):
 
         tile.sweep((count + 1) >> 1, step, unroll=1)
 
+
+class _OfScaledHalves(_OfHalves):
+    """Of floats, so each row and each column has a scale."""
+
+    def _begin(self, task: Task) -> None:
+        self.row_scales = self.kernel.scratch(self.blocks.most_rows)
+        super()._begin(task)
+
+    def _prepare_row(self, task: Task, start: Size, at: Size, row: Memory) -> None:
+        super()._prepare_row(task, start, at, row)
+        self.row_scales[start - task.first_row + at] = row[self.depth // 2]
+
     def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
         scales = tile.elements([self.row_scales.at(row) for row in range(tile.rows)], first)
         return rescaled(tile.results(), scales, tile.line(quotient(self.depth - piece.depth, 2)))
@@ -262,6 +274,5 @@ class _OfHalves(_SparseProduct):
 
 def build_product(kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
     """Of the kind that the kernel's knobs choose."""
-    arithmetic = ARITHMETICS[kernel.knobs["arithmetic"]]
-    kind = (_OfHalves if arithmetic.prepares else _OfFloats) if arithmetic.skips else Product
-    kind(kernel, left, right, locate, group).build()
+    kinds = {SPARSE: _OfFloats, SPARSE_INT16: _OfScaledHalves, SPARSE_BYTES: _OfHalves}
+    kinds.get(kernel.knobs["arithmetic"], Product)(kernel, left, right, locate, group).build()

@@ -55,6 +55,8 @@ def spread_of(x: Tensor) -> Spread:
         return "anywhere"
     zero = x.zero.data + SIGNED_SHIFT * (x.stored.dtype == "int8")
     is_cut = np.allclose(x.step.data * (255 - zero), 6, rtol=0.01)
+    if not np.any(zero):
+        return "zero or anywhere" if is_cut else "often zero"
     return "anywhere" if is_cut or np.any(zero > NEAR_ZERO) else "near zero"
 
 

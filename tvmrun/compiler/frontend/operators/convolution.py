@@ -59,7 +59,7 @@ def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int) -> boo
     On few pixels it gains too little to beat short sums.
     """
     pixels = product([x.shape[0], *x.shape[2:]])
-    is_small = is_static(pixels) and pixels <= FEW_PIXELS and spread_of(x) == "near zero"
+    is_small = is_static(pixels) and pixels <= FEW_PIXELS and spread_of(x) in ("often zero", "near zero")
     direct = (max(window.taps) == 1 or max(window.strides) > 1 or is_small) and weights.shape[
         1
     ] >= FEW_CHANNELS
