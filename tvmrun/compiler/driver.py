@@ -69,12 +69,14 @@ def compile_model(
     """
     count = settings.resolve(threads=threads).threads
     targets = [host_target()] if target is None else named_targets(target)
-    options = (shapes or {}, constants or {}, count, targets[-1], precision, max_error, target is not None)
-    job, path = Job(Path(model), *options), output_path(model, output, sample)
-    jobs, imported = [replace(job, target=each) for each in targets], job.imported()
+    jobs = [
+        Job(Path(model), shapes or {}, constants or {}, count, each, precision, max_error, target is not None)
+        for each in targets
+    ]
+    path, imported = output_path(model, output, sample), jobs[-1].imported()
     feed = read_sample(sample, imported.inputs)
-    typical = calibrate(job, imported, feed)
-    parts = [build_part(replace(each, typical=typical), imported, targets, logs, feed) for each in jobs]
+    typical = calibrate(jobs[-1], imported, feed)
+    parts = [build_part(replace(job, typical=typical), imported, targets, logs, feed) for job in jobs]
     write_checked(imported, parts, path, feed)
     return path
 
@@ -102,9 +104,8 @@ def build_part(
     has_twin = not own.suits and any(each.suits and each.name == own.name for each in targets)
     choose = _defaults if has_twin else from_records(Book.read(logs, own.name, job.threads))
     job = with_mix(job, imported, choose, feed)
-    return Part(
-        job, job.build(imported if own.teams == targets[-1].teams else job.imported(), choose), choose
-    )
+    suited = imported if own.teams == targets[-1].teams else job.imported()
+    return Part(job, job.build(suited, choose), choose)
 
 
 def _check(

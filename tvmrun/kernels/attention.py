@@ -22,6 +22,7 @@ from tvmrun.kernels.gemm import Operand, lies_by_columns, pack, panels_for
 from tvmrun.kernels.kernel import Fused, Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, with_innermost
+from tvmrun.kernels.mapping import Groups
 from tvmrun.kernels.matmul import matmul_problem
 from tvmrun.kernels.microkernel import Panel, Tile, drain
 from tvmrun.kernels.sizes import (
@@ -97,6 +98,10 @@ class Attention(Op):
         _Builder(kernel, self).build()
 
 
+def _start(array: Array, index: Groups) -> Memory:
+    return array.memory.at(array.offset(index))
+
+
 class _Builder:
     def __init__(self, kernel: Kernel, op: Attention) -> None:
         self.nan_to_zero = op.nan_to_zero
@@ -134,16 +139,13 @@ class _Builder:
             and is_multiple(queries.shape[-1], self.lanes)
         )
 
-    def _index(self, task: Task, row: Size, columns: Any) -> dict[tuple[int, ...], Any]:
-        last_row = self.queries.shape[-2] - 1
-        at = task.first_row + row
-        return dict(
-            zip(
-                self.axes,
-                (task.batch, at if is_static(last_row) else minimum(at, last_row), columns),
-                strict=True,
-            )
-        )
+    def _position(self, task: Task, row: Size, columns: Any) -> Groups:
+        return dict(zip(self.axes, (task.batch, row, columns), strict=True))
+
+    def _index(self, task: Task, row: Size, columns: Any) -> Groups:
+        """In the row of one of the task's queries."""
+        at, last_row = task.first_row + row, self.queries.shape[-2] - 1
+        return self._position(task, at if is_static(last_row) else minimum(at, last_row), columns)
 
     def _vector(self, number: Size) -> Lanes:
         return Lanes(number * self.lanes, self.lanes)
@@ -190,7 +192,7 @@ class _Builder:
                 for_lanes(self.features, self.lanes, store)
 
     def _query(self, task: Task, row: Size) -> Memory:
-        return self.queries.memory.at(self.queries.offset(self._index(task, row, 0)))
+        return _start(self.queries, self._index(task, row, 0))
 
     def _keep(self, task: Task, first: Size, row: Size, vectors: list[Lanes], products: list[Expr]) -> None:
         scores = self.scores.finish([self._index(task, row, vector) for vector in vectors], products)
@@ -220,14 +222,11 @@ class _Builder:
         """Vectors run along the depth, and a transposition sums their lanes for a vector of keys."""
 
         def compute(vector: Any) -> None:
-            array, last = self.keys.array, self.key_count - 1
-            places = ((task.batch, 0, minimum(vector.start + at, last)) for at in range(self.lanes))
-            keys = [array.memory.at(array.offset(dict(zip(self.axes, at, strict=True)))) for at in places]
+            columns = (minimum(vector.start + at, self.key_count - 1) for at in range(self.lanes))
+            keys = [_start(self.keys.array, self._position(task, 0, key)) for key in columns]
             with tir.loop(task.row_count) as row:
-                query, sums = (
-                    self._query(task, row),
-                    [tir.Local(tir.constant(0, "float32", self.lanes)) for _ in keys],
-                )
+                query = self._query(task, row)
+                sums = [tir.Local(tir.constant(0, "float32", self.lanes)) for _ in keys]
                 with tir.loop(quotient(self.queries.shape[-1], self.lanes)) as step:
                     for total, key in zip(sums, keys, strict=True):
                         total.value += query[self._vector(step)] * key[self._vector(step)]
@@ -252,6 +251,7 @@ class _Builder:
         total = tir.Local(self.totals[self._vector(row)] * self.decays[row])
         vectors = tir.let(ceil_divide(count, self.lanes))
         done: Size = 0
+        # Several vectors at a time, to hide latency; then the rest, together if their number is known.
         for together in (tir.SIDE_BY_SIDE, vectors % tir.SIDE_BY_SIDE if is_static(vectors) else 1):
             if not together or is_zero(steps := tir.let(quotient(vectors - done, together))):
                 continue
@@ -275,10 +275,8 @@ class _Builder:
         if self.packed_values:
             memory = panels_for(self.packed_values, values, task.batch)(number)
             return Panel(target, memory.at(first_key * self.width), self.width, 0)
-        start = values.array.offset(
-            dict(zip(self.axes, (task.batch, first_key, number * self.width), strict=True))
-        )
-        return Panel(target, values.array.memory.at(start), self.features, 0)
+        corner = self._position(task, first_key, number * self.width)
+        return Panel(target, _start(values.array, corner), self.features, 0)
 
     def _add_values(self, task: Task, count: Size, values: Panel, vectors: list[Lanes]) -> None:
         def compute(start: Size, height: int) -> None:
