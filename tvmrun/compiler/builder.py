@@ -24,8 +24,8 @@ FEW_SIZES = 64  # the most elements of a tensor that are followed one by one
 class Builder:
     """Collects nodes. Axes given to it are never negative."""
 
-    def __init__(self) -> None:
-        self.layer = ""  # the ONNX node being converted: it names kernels and starts messages
+    def __init__(self, layer: str = "") -> None:
+        self.layer = layer  # the ONNX node being converted: it names kernels and starts messages
         self.nodes: list[Node] = []
         self._from_sizes: dict[Tensor, NDArray[np.object_]] = {}
 

@@ -66,6 +66,11 @@ class Lanes:
 type Index = Sequence[Size | Lanes] | Mapping[tuple[int, ...], Size | Lanes]
 
 
+def positions_of(at: Size | Lanes) -> Expr:
+    """An index as a value."""
+    return at.indices if isinstance(at, Lanes) else as_expr(at)
+
+
 def is_within(at: Size | Lanes, size: Size) -> Expr:
     return at.within(0, size) if isinstance(at, Lanes) else tir.all_of(at >= 0, at < size)
 
@@ -227,6 +232,10 @@ class Array:
             else:
                 total = total + self.layout.flat_offset(axes, at)
         return total if vector is None else vector + total
+
+    def at(self, index: Index) -> Memory:
+        """The memory from an element on."""
+        return self.memory.at(self.offset(index))
 
     def __getitem__(self, index: Index | Size | Lanes) -> Expr:
         return self.load(index)

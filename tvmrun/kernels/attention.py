@@ -98,10 +98,6 @@ class Attention(Op):
         _Builder(kernel, self).build()
 
 
-def _start(array: Array, index: Groups) -> Memory:
-    return array.memory.at(array.offset(index))
-
-
 class _Builder:
     def __init__(self, kernel: Kernel, op: Attention) -> None:
         self.nan_to_zero = op.nan_to_zero
@@ -192,7 +188,7 @@ class _Builder:
                 for_lanes(self.features, self.lanes, store)
 
     def _query(self, task: Task, row: Size) -> Memory:
-        return _start(self.queries, self._index(task, row, 0))
+        return self.queries.at(self._index(task, row, 0))
 
     def _keep(self, task: Task, first: Size, row: Size, vectors: list[Lanes], products: list[Expr]) -> None:
         scores = self.scores.finish([self._index(task, row, vector) for vector in vectors], products)
@@ -223,7 +219,7 @@ class _Builder:
 
         def compute(vector: Any) -> None:
             columns = (minimum(vector.start + at, self.key_count - 1) for at in range(self.lanes))
-            keys = [_start(self.keys.array, self._position(task, 0, key)) for key in columns]
+            keys = [self.keys.array.at(self._position(task, 0, key)) for key in columns]
             with tir.loop(task.row_count) as row:
                 query = self._query(task, row)
                 sums = [tir.Local(tir.constant(0, "float32", self.lanes)) for _ in keys]
@@ -276,7 +272,7 @@ class _Builder:
             memory = panels_for(self.packed_values, values, task.batch)(number)
             return Panel(target, memory.at(first_key * self.width), self.width, 0)
         corner = self._position(task, first_key, number * self.width)
-        return Panel(target, _start(values.array, corner), self.features, 0)
+        return Panel(target, values.array.at(corner), self.features, 0)
 
     def _add_values(self, task: Task, count: Size, values: Panel, vectors: list[Lanes]) -> None:
         def compute(start: Size, height: int) -> None:

@@ -96,7 +96,7 @@ def prepare_all(kernel: Kernel, preparation: Preparation, batches: Size, rows: S
     with kernel.stage(batches * chunks.count, quotient(batches * rows * preparation.pitch, 2)) as task:
         batch, chunk = map(tir.let, unravel(task, [batches, chunks.count]))
         with tir.loop(*chunks.span(chunk)) as row:
-            preparation.write(batch, row, prepared.memory.at(prepared.offset([batch, row, 0])))
+            preparation.write(batch, row, prepared.at([batch, row, 0]))
     return prepared
 
 
@@ -144,7 +144,7 @@ class Blocks:
             tile_count, first_tile = self._row_blocks.span(row_block)
             first = tir.let(self.tiles.start(first_tile))
             count = tir.let(minimum(self.tiles.start(first_tile + tile_count), self._rows) - first)
-            prepared = shared.memory.at(shared.offset([batch, first, 0])) if shared else None
+            prepared = shared.at([batch, first, 0]) if shared else None
             if preparation and not shared:
                 prepared = kernel.scratch(self.most_rows * preparation.pitch)
                 with tir.loop(count) as at:

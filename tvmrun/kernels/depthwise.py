@@ -228,7 +228,7 @@ class _Builder:
         image, (batch, depth, *sides) = self.image, self.image.shape
 
         def write(at: Size, pixel: Size, row: Memory) -> None:
-            source = image.memory.at(image.offset({(0,): at, (2, 3): pixel}))
+            source = image.at({(0,): at, (2, 3): pixel})
             read = self.arithmetic.scaled(reader(source, depth, self.lanes), factors)
             self.arithmetic.prepare(read, depth, row, self.lanes)
 
@@ -345,7 +345,7 @@ class _Builder:
             self.window.strides,
             self.window.dilations,
         )
-        weights = self.weights.memory.at(self.weights.offset([self.panel, 0, vector * self.lanes]))
+        weights = self.weights.at([self.panel, 0, vector * self.lanes])
 
         def compute(start: Size, length: int) -> None:
             sums = [tir.Local(tir.constant(0, self.weights.dtype, self.lanes)) for _ in range(length)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvmrun.kernels import math, tir
-from tvmrun.kernels.arrays import Array, Lanes
+from tvmrun.kernels.arrays import Array, positions_of
 from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.layout import Layout, Order
 from tvmrun.kernels.mapping import Groups
@@ -81,9 +81,7 @@ class ArgExtreme(_RowOp):
             def position(index: Groups) -> Expr:
                 value, at = tir.let(x[index]), index.get(self.axes, 0)
                 found = tir.any_of(math.equal(value, best), math.is_float(value) and math.is_nan(value))
-                return tir.select(
-                    found, tir.cast(at.indices if isinstance(at, Lanes) else at, "int32"), nowhere
-                )
+                return tir.select(found, tir.cast(positions_of(at), "int32"), nowhere)
 
             output[row.index] = tir.cast(
                 row.fold(position, math.maximum if self.last else math.minimum, nowhere), "int64"

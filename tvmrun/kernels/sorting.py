@@ -96,7 +96,7 @@ class TopK(Op):
             kernel.stage(tasks, work=rows * (length + 200 * count)) as task,
             tir.loop(minimum(each, rows - task * each), task * each) as row,
         ):
-            line, *kept = (x.memory.at(x.offset([row, 0])) for x in (source, values, positions))
+            line, *kept = (x.at([row, 0]) for x in (source, values, positions))
             heap = Heap(kept[0], kept[1], lambda a, b: ranks_before(b, a, self.largest))
             with tir.loop(count) as at:
                 heap[at] = Entry(line[at], at)

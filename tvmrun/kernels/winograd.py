@@ -252,7 +252,7 @@ class _Convolution:
         onward = tir.select(
             panel + 1 < first + count, panel_stride, point_stride - (count - 1) * panel_stride
         )
-        memory = self.weights.memory.at(self.weights.offset([task.batch, point, panel, 0, 0]))
+        memory = self.weights.at([task.batch, point, panel, 0, 0])
         with tir.loop(task.tile_count) as turn:
             ahead = self.blocks.lookahead(task, 4 * onward, turn)
             weights = Panel(self.kernel.target, memory, self.width, len(vectors), ahead)

@@ -39,7 +39,7 @@ class LateWeights:
 
     def chunk(self, group: Size, panel: Size, number: Size) -> Memory:
         """[depth, tap, filter]"""
-        return self._stored.memory.at(self._stored.offset([group, panel, number * self._depth, 0, 0]))
+        return self._stored.at([group, panel, number * self._depth, 0, 0])
 
     def transform_row(self, chunk: Memory, row: Size, vectors: int) -> Callable[[Size], Panel]:
         """The result gives each point's panel by its column."""

@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from tvmrun.compiler.frontend.node import OnnxNode
+from tvmrun.compiler.frontend.operators import noise
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels.sizes import is_static
 
@@ -23,7 +24,7 @@ _LEFT_TO_KERNELS = {
     *("Resize", "Upsample", "GridSample", "NonMaxSuppression", "RNN", "GRU", "LSTM", "DFT", "STFT"),
     *("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "BatchNormalization", "Dropout", "OneHot"),
     *("Cast", "CastLike", "BitCast", "QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli"),
+    *noise.CONVERTERS,
 }
 
 

@@ -68,8 +68,7 @@ def fold_requantisation(node: Node, uses: Uses) -> list[Node] | None:
             total = math.multiply_add(tir.cast(tir.cast(integer, "int32"), "float32"), factor, total)
         return quantize.apply(total, zero)
 
-    graph, integers = Builder(), [x for x, _ in found.terms]
-    graph.layer = node.layer
+    graph, integers = Builder(node.layer), [x for x, _ in found.terms]
     label = OF_SUMS if any(x.dtype == "int32" for x in integers) else "rescale"
     offset, *constants = (Tensor.constant(x, "float32") for x in (sum(offsets), *factors))
     graph.elementwise(

@@ -70,8 +70,7 @@ def fold_scale(node: Node, uses: Uses) -> list[Node] | None:
     kind, x, value = outer
     before = uses.sole_producer(x)
     inner = _with_constant(before, uses)
-    graph = Builder()
-    graph.layer = node.layer
+    graph = Builder(node.layer)
     if inner is None or inner[0] != "add":
         if kind == "mul" and (layer := _scaled(before, value)):
             return [replace(layer, outputs=node.outputs)]
@@ -107,8 +106,7 @@ def defer_factors(node: Node, uses: Uses) -> list[Node] | None:
                 factors.append(value.item())
     if not factors:
         return None
-    graph, (result,) = Builder(), node.outputs
-    graph.layer = node.layer
+    graph, (result,) = Builder(node.layer), node.outputs
     unscaled = graph.emit(node.op, operands, result.shape)
     graph.elementwise("mul", operator.mul, unscaled, Tensor.constant(math.prod(factors), result.dtype))
     return graph.in_place_of(node)

@@ -33,8 +33,7 @@ def move_gate(node: Node, uses: Uses) -> list[Node] | None:
         if not view or not isinstance(view.op, Broadcast) or (gate := view.inputs[0]).rank != x.rank:
             continue
         if same(gate.size, weights.shape[1]) and same(gate.shape[1], weights.shape[1]):
-            graph = Builder()
-            graph.layer = product.layer
+            graph = Builder(product.layer)
             # Filters innermost, as packing wants them.
             axes = [*range(1, weights.rank), 0]
             scaled = graph.elementwise(

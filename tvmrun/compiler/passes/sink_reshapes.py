@@ -21,8 +21,7 @@ def sink_reshape(node: Node, uses: Uses) -> list[Node] | None:
     images = [_as_image(x, uses) for x in node.inputs]
     if not isinstance(node.op, Elementwise) or not (first := next(filter(None, images), None)):
         return None
-    graph, (line,) = Builder(), node.outputs
-    graph.layer = node.layer
+    graph, (line,) = Builder(node.layer), node.outputs
     inputs = [image or graph.reshape(x, first.shape) for x, image in zip(node.inputs, images, strict=True)]
     graph.emit(Reshape(), [graph.emit(node.op, inputs, first.shape, line.dtype)], line.shape)
     return graph.in_place_of(node)

@@ -13,7 +13,7 @@ from tvmrun.compiler.frontend.node import Converter, OnnxNode
 from tvmrun.compiler.frontend.parameters import dimensions, is_from_shapes, scalar
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import sizes, tir
-from tvmrun.kernels.arrays import Array, Lanes
+from tvmrun.kernels.arrays import Array, Lanes, positions_of
 from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.math import equal
 from tvmrun.kernels.sizes import Expr, Size, is_static, maximum
@@ -33,8 +33,7 @@ def arange(graph: Builder, count: Size, start: Size = 0, step: Size = 1, dtype: 
         return graph.from_sizes(np.fromiter((start + at * step for at in range(count)), object), dtype)
 
     def element(_: Kernel, index: list[Size | Lanes]) -> Expr:
-        at = index[0] * step + start
-        return tir.cast(at.indices if isinstance(at, Lanes) else at, dtype)
+        return tir.cast(positions_of(index[0] * step + start), dtype)
 
     return graph.map("range", element, [], [count], dtype, vector_axes=[0])
 
@@ -85,7 +84,7 @@ def _diagonals(
     """`relation(column - row, offset)` over a matrix."""
 
     def element(_: Kernel, index: list[Size | Lanes]) -> Expr:
-        row, column = (at.indices if isinstance(at, Lanes) else sizes.as_expr(at) for at in index)
+        row, column = map(positions_of, index)
         lanes = max(map(tir.lanes_of, (row, column)))
         return relation(tir.spread(column, lanes) - tir.spread(row, lanes), tir.spread(offset, lanes))
 

@@ -9,9 +9,9 @@ from tvmrun.compiler.frontend.node import Converter, OnnxNode
 from tvmrun.compiler.frontend.parameters import dimensions
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import noise, tir
-from tvmrun.kernels.arrays import Array, Lanes
+from tvmrun.kernels.arrays import Array, positions_of
 from tvmrun.kernels.kernel import Kernel, Routine
-from tvmrun.kernels.sizes import Expr, as_expr, product
+from tvmrun.kernels.sizes import Expr, product
 
 
 def _declared_type(node: OnnxNode) -> str:
@@ -30,7 +30,7 @@ def _draw(
         raise node.refusal(f"it draws floats, not {declared}; set its dtype")
 
     def element(_: Kernel, index: list[Any], key: Array) -> Expr:
-        position = index[0].indices if isinstance(index[0], Lanes) else as_expr(index[0])
+        position = positions_of(index[0])
         value = tir.cast(distribution(tir.spread(key[()], tir.lanes_of(position)), position), dtype)
         return value * tir.like(value, scale) + tir.like(value, shift)
 
