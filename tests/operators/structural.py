@@ -25,6 +25,8 @@ def make_model(body, inputs, outputs="y", opset=20, **weights):
     """`inputs` and `body` are in ONNX's text syntax; the outputs' types are left to inference."""
     text = f'<ir_version: 10, opset_import: ["" : {opset}]> test ({inputs}) => () {{ {body} }}'
     model = onnx.parser.parse_model(text)
+    if "com.microsoft." in body:
+        model.opset_import.add(domain="com.microsoft", version=1)
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs.split())
     return onnx.shape_inference.infer_shapes(model)

@@ -36,6 +36,11 @@ def _parameter(node: OnnxNode, position: int) -> Tensor | None:
     axis, block = node.axis(node.attribute("axis", 1), x.rank), node.attribute("block_size", 0)
     if not block:
         return along(graph, graph.reshape(values, [values.size]), x, axis)
+    return by_blocks(graph, values, x, axis, block)
+
+
+def by_blocks(graph: Builder, values: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
+    """In x's shape, from a value for each block along an axis."""
     blocks = sizes.ceil_divide(x.shape[axis], block)
     values = graph.reshape(values, with_axis(x.shape, axis, blocks, 1))
     repeated = graph.broadcast(values, with_axis(x.shape, axis, blocks, block))
