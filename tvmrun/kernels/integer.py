@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from tvmrun.kernels import math, tir
-from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Reader, Sparse, balance
+from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Reader, Sparse, balance, reader
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
 from tvmrun.kernels.dot_products import (
     add_products,
@@ -81,7 +81,7 @@ class Scaled(Integer):
 
         for_lanes(words, lanes, pack)
 
-    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
+    def total(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
         self.accumulate(tile := Tile(len(rows), panel, self.sums, ways=1), depth, rows)
         return tile
 
@@ -91,6 +91,22 @@ def rescaled(sums: Sequence[Sequence[Expr]], row_scale: Loader, scale: Loader) -
         [tir.cast(total, "float32") * scale(v) * row_scale(r) for v, total in enumerate(totals)]
         for r, totals in enumerate(sums)
     ]
+
+
+def _length(row: Memory, depth: int, lanes: int, factor: float) -> Expr:
+    """Times `factor`, of a row whose squares are out of range."""
+    most, squares = (
+        tir.Reduction(kind, tir.constant(0, "float32", lanes), 1) for kind in (tirx.Max, tirx.Add)
+    )
+    read = reader(row, depth, lanes)
+    read(lambda at, value: most.take(tir.select(at.mask, math.absolute(value), 0)))
+    largest = tir.let(math.at_least(most.result(), 2.0**-126))
+
+    def add_square(at: Lanes, value: Expr) -> None:
+        squares.take(math.whole_power(tir.select(at.mask, value / tir.spread(largest, lanes), 0), 2))
+
+    read(add_square)
+    return math.sqrt(squares.result()) * factor * largest
 
 
 @dataclass(frozen=True)
@@ -103,40 +119,50 @@ class Int16(Scaled):
     label = "int16"
     weight_bytes = 2
     deepest = 1 << 20
-    LARGEST: ClassVar[float] = 32000.0
-    LONGEST_ROW = 32000.0
-    LONGEST_COLUMN = 63000.0
+    LENGTHS: ClassVar[float] = 0.94 * 2**31
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """A row's length, and the largest weight."""
+        return 32000.0, 32000.0
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        balanced, factors, scales = balance(matrices)
+        (balanced, factors, scales), (row_length, weight) = balance(matrices), self.limits
         length = np.linalg.norm(balanced, axis=-2, keepdims=True)
         largest = np.abs(balanced).max(-2, keepdims=True)
-        unit = np.maximum(np.maximum(length / self.LONGEST_COLUMN, largest / self.LARGEST), 2.0**-30)
-        return self._lines(np.rint(balanced / unit), (scales * unit).astype("f4")), factors
+        unit = np.maximum(np.maximum(length * (row_length / self.LENGTHS), largest / weight), 2.0**-30)
+        return self.close_lines(self._lines(np.rint(balanced / unit), (scales * unit).astype("f4"))), factors
+
+    def close_lines(self, lines: Matrices) -> Matrices:
+        """The words and the scales, as `total` reads them."""
+        return lines
+
+    def close_row(self, depth: int, row: Memory, lanes: int) -> None:
+        """Add what else `total` reads of a row of words."""
 
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         zero = tir.constant(0, "float32", lanes)
-        most, total = tir.Reduction(tirx.Max, zero, 2), tir.Reduction(tirx.Add, zero)
+        squares, share = tir.Reduction(tirx.Add, zero), 1 / self.limits[0]
 
         def take(at: Lanes, value: Expr) -> None:
             row[at] = value = tir.let(tir.select(at.mask, value, 0))
-            most.take(size := tir.let(math.absolute(value)))
-            total.update(functools.partial(math.multiply_add, size, 1 / depth))
+            squares.update(functools.partial(math.multiply_add, value, value))
 
         read(take)
-        # The length is at most the root of the largest times the sum, and those two cannot overflow.
-        largest, mean = most.result(), total.result()
-        unit = math.sqrt(largest) * math.sqrt(mean) * (depth**0.5 / self.LONGEST_ROW)
-        unit = tir.let(math.at_least(math.at_least(unit, largest * (1 / self.LARGEST)), 2.0**-126))
-        row[depth], row[depth + 1] = unit, 1.0 / unit
+        total = squares.result()
+        unit = tir.Local(math.sqrt(total) * share)
+        with tir.when(tir.negate(tir.all_of(total > 2.0**-80, total < 2.0**127))):
+            unit.value = math.at_least(_length(row, depth, lanes, share), 2.0**-126)
+        row[depth], row[depth + 1] = unit.value, 1.0 / unit.value
 
     def complete(self, depth: int, row: Memory, lanes: int) -> None:
         unit, inverse = (tir.let(row[depth + at]) for at in range(2))
         self._pack(row, depth, inverse, tir.like(unit, 0), row, lanes)
         row[depth // 2] = unit
+        self.close_row(depth, row, lanes)
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        tile, end = self._sums(depth, rows, panel), depth // 2
+        tile, end = self.total(depth, rows, panel), depth // 2
         return rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
 
 
@@ -146,8 +172,11 @@ class PairedInt16(Int16):
 
     pairing: Pairing
     label = "paired int16"
-    LARGEST = 16000.0
     effort = 5
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return 20000.0, 12400.0
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return self.pairing.fits(target, rows, vectors)
@@ -155,22 +184,20 @@ class PairedInt16(Int16):
     def speed(self, target: Target) -> float:
         return super().speed(target) * (1.25 if target.integer_share < 1 else target.paired_speed)
 
-    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        lines, factors = super().encode(matrices)
+    def close_lines(self, lines: Matrices) -> Matrices:
         words = lines.shape[-2] - 1
         first, second = self.pairing.partners(lines[..., :words, :])
         halves = np.multiply(first.view("<i2"), second.view("<i2"), dtype="i4").sum(-2, "i4", keepdims=True)
         offsets = (halves[..., ::2] + halves[..., 1::2]).view("f4")
-        return np.concatenate([lines[..., [*self.pairing.order(words), words], :], offsets], -2), factors
+        return np.concatenate([lines[..., [*self.pairing.order(words), words], :], offsets], -2)
 
-    def complete(self, depth: int, row: Memory, lanes: int) -> None:
-        super().complete(depth, row, lanes)
+    def close_row(self, depth: int, row: Memory, lanes: int) -> None:
         offset = self.pairing.row_term(
             row, depth // 2, tir.constant(0, "int32", lanes), add_products_of_halves
         )
         row[depth // 2 + 1] = tir.reinterpret(offset, "float32")
 
-    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
+    def total(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
         tile = Tile(len(rows), panel, self.sums, ways=1)
 
         def add(*pair: Expr) -> Expr:
