@@ -15,7 +15,7 @@ from tvmrun.kernels.sizes import Expr
 from tvmrun.kernels.tir import let, like, select
 
 _EXP = (1.0, 0.999999706, 0.499991481, 0.166676376, 0.0418981206, 0.00829029324)
-_EXP_EVEN, _EXP_ODD = 12.03011427, 6.01501952  # p = r^2 + even, q = odd * r
+_EXP_CONSTANT, _EXP_SQUARE = 2.00001251, 0.1662505  # of sigmoid's p
 _LOG = (1.0, -0.50000324, 0.333347197, -0.249711928, 0.199066707, -0.172434924, 0.161826153, -0.100843221)
 _TANH_ABOVE = (1.0, 0.129303457, 0.00295579779, 1.14750027e-05)
 _TANH_BELOW = (1.0, 0.462635999, 0.0238357453, 0.000239313502, 2.47319652e-07)
@@ -178,16 +178,15 @@ def log1p(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """1 / (1 + 2^n exp(r)), with exp(r) as (p + q) / (p - q), so that the one division serves both."""
+    """1 / (1 + 2^n exp(-r)), with exp(-r) as (p - r) / (p + r), so that the one division serves both."""
     if tir.dtype_of(x) == "float64":
         return reciprocal(like(x, 1) + exp(negative(x)))
-    # In quarters, which brings p + q near one, so that the denominator overflows no sooner than it must.
-    x = let(clamp(x * like(x, -0.25), -87.9 / 4, 88.8 / 4))
+    x = let(clamp(x, -88.8, 87.9))
     rounder = ROUNDER + 127
-    shifted = let(multiply_add(x, 4 * math.log2(math.e), rounder))
-    r = let(multiply_add(shifted - like(x, rounder), -math.log(2) / 4, x))
-    p = let(multiply_add(r, r, _EXP_EVEN / 16))
-    below, above = (let(multiply_add(r, sign * _EXP_ODD / 4, p)) for sign in (-1, 1))
+    shifted = let(multiply_add(x, -math.log2(math.e), rounder))
+    r = let(multiply_add(shifted - like(x, rounder), math.log(2), x))
+    p = let(multiply_add(r * like(r, _EXP_SQUARE), r, _EXP_CONSTANT))
+    below, above = let(p + r), p - r
     bits = tir.reinterpret(shifted, "uint32")
     return below / multiply_add(tir.reinterpret(bits << like(bits, 23), "float32"), above, below)
 
