@@ -215,6 +215,7 @@ class _Builder:
                 self._prepare(None if factors is None else kernel.constant(factors))
             kernel.flops += 2 * product([*self.image.shape, self.channels])
         tall, wide = self.output.shape[2:]
+        self.outgrows_cache = 4 * math.prod(likely_image(self.output.layout)) > kernel.target.l2_bytes
         run = self.knobs["run"]
         self.bands, self.strips = Split(tall, self.knobs["band"]), Split(wide, WIDEST_PATCH // run * run)
         most = self.bands.longest, self.strips.longest
@@ -361,6 +362,8 @@ class _Builder:
 
         def compute(start: Size, length: int) -> None:
             sums = [tir.Local(tir.constant(0, self.weights.dtype, self.lanes)) for _ in range(length)]
+            for at in range(length if self.outgrows_cache else 0):
+                self.output.prefetch([self.batch, channels, top + row + 1, left + start + at])
             # Input by input, so that each is loaded once.
             order = sorted(
                 np.ndindex(length, wide_taps), key=lambda use: use[0] * across + use[1] * dilations[1]
