@@ -21,6 +21,7 @@ type Spread = Literal["often zero", "zero or anywhere", "near zero", "near their
 LEAST_DEPTH = 32  # below this, preparing a row never pays
 # By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
 WIDEST_WEIGHTS = {4: 128, 8: 30, 16: 24}
+WIDEST_IF_CENTRED = 55  # past this, a pair of weights times a byte near 128 saturates in most runs
 
 _SHORT_SUMS = [ShortSums(centred, longest) for centred in (False, True) for longest in WIDEST_WEIGHTS]
 ARITHMETICS = (
@@ -70,6 +71,8 @@ def _for_bytes(weights: Matrices, channels: int, target: Target, spread: Spread)
     if not are_bytes or spread in ("zero or anywhere", "anywhere"):
         return widened
     width, centred = np.sqrt(np.square(weights).mean()), spread == "near their mean"
+    if centred and width > WIDEST_IF_CENTRED:
+        return widened
     suited = (x for x in _SHORT_SUMS if x.centred == centred and width <= WIDEST_WEIGHTS[x.longest])
     return (*widened, *map(ARITHMETICS.index, suited))
 
