@@ -1,7 +1,9 @@
 """Artifacts for other CPUs, and for several."""
 
 import os
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import tvmrun
 from benchmarks import emulated
 from tests.models import assert_close, random, reference, save_model
 from tvmrun import artifact
+from tvmrun.compiler.graph import nodes_of
+from tvmrun.compiler.job import Job
 from tvmrun.compiler.verify.trial import make_trial
 from tvmrun.host import cpu
 from tvmrun.kernels.target import TARGETS, host_target, named_targets
@@ -161,3 +165,21 @@ def test_a_twin_for_the_building_cpu_is_loaded_by_its_family_alone(embedder, tmp
     assert tvmrun.load(path).variant.suits == cpu.family()
     monkeypatch.setattr(cpu, "identity", lambda: "Elsewhere-1-1")
     assert tvmrun.load(path).variant.suits == ""
+
+
+def test_narrow_groups_are_joined_to_fill_each_variants_vectors(tmp_path):
+    text = "(float[1, 32, 9, 9] x) => (float[1, 32, 7, 7] y) { y = Conv<group = 16>(x, w) }"
+    source = save_model(tmp_path / "grouped.onnx", text, w=random(32, 2, 3, 3))
+    variants = artifact.read(tvmrun.compile(source, target="x86-64-v3,x86-64-v2")).manifest.variants
+    groups = {x.target: re.findall(r" g(\d+) ", str(x.layers)) for x in variants}
+    assert groups == {"x86-64-v3": ["4"], "x86-64-v2": ["8"]}
+
+
+@pytest.mark.parametrize(("extensions", "dtype"), [((), "float32"), (("avxvnni",), "int32")])
+def test_the_target_decides_whether_a_quantised_convolution_sums_bytes(tmp_path, extensions, dtype):
+    text = """(uint8[1, 8, 16, 16] x) => (float[1, 8, 14, 14] y) {
+        image = DequantizeLinear(x, s)  weights = DequantizeLinear(w, s)  y = Conv(image, weights) }"""
+    source = save_model(tmp_path / "bytes.onnx", text, w=np.int8(random(8, 8, 3, 3) * 9), s=np.float32(0.1))
+    job = Job(source, target=replace(TARGETS["x86-64-v3"], extensions=extensions), portable=True)
+    (convolution,) = (x for x in nodes_of(job.imported().function) if x.op.name.startswith("conv"))
+    assert convolution.inputs[1].dtype == dtype

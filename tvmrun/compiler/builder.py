@@ -14,6 +14,7 @@ from tvmrun.kernels import sizes, tir
 from tvmrun.kernels.kernel import Kernel, Op, Routine
 from tvmrun.kernels.mapping import Elementwise, Map
 from tvmrun.kernels.sizes import Expr, Shape, Size, describe, is_one, is_static, same, same_shape, simplify
+from tvmrun.kernels.target import Target, host_target
 from tvmrun.kernels.views import Broadcast, Concat, Permute, Reshape, Slice
 
 type TensorType = tuple[Sequence[Size], str]
@@ -24,7 +25,8 @@ FEW_SIZES = 64  # the most elements of a tensor that are followed one by one
 class Builder:
     """Collects nodes. Axes given to it are never negative."""
 
-    def __init__(self, layer: str = "") -> None:
+    def __init__(self, layer: str = "", target: Target | None = None) -> None:
+        self.target = target or host_target()  # for converters that have a choice of kernels
         self.layer = layer  # the ONNX node being converted: it names kernels and starts messages
         self.nodes: list[Node] = []
         self._from_sizes: dict[Tensor, NDArray[np.object_]] = {}

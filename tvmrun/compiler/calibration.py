@@ -95,7 +95,7 @@ def _observe(
 
 
 def calibrate(job: Job, imported: Imported, sample: Feed | None) -> dict[int, Typical]:
-    """A job's `typical`, which is the same for every target.
+    """A job's `typical`, by the positions of these nodes.
 
     Every second sample is held out, so that the error which the build reports is a fair one.
     """

@@ -75,8 +75,7 @@ def compile_model(
     ]
     path, imported = output_path(model, output, sample), jobs[-1].imported()
     feed = read_sample(sample, imported.inputs)
-    typical = calibrate(jobs[-1], imported, feed)
-    parts = [build_part(replace(job, typical=typical), imported, targets, logs, feed) for job in jobs]
+    parts = [build_part(job, imported, targets, logs, feed) for job in jobs]
     write_checked(imported, parts, path, feed)
     return path
 
@@ -98,13 +97,13 @@ class Part(NamedTuple):
 def build_part(
     job: Job, imported: Imported, targets: Sequence[Target], logs: StrPath | None, feed: Feed | None
 ) -> Part:
-    """For the job's target. `imported` suits the last of all the `targets`."""
+    """For the job's target. `imported` may be for another of all the `targets`."""
     own = job.target
     # Where this CPU has a twin of its own, its records stay out of the variant for the others.
     has_twin = not own.suits and any(each.suits and each.name == own.name for each in targets)
     choose = _defaults if has_twin else from_records(Book.read(logs, own.name, job.threads))
-    job = with_mix(job, imported, choose, feed)
-    suited = imported if own.teams == targets[-1].teams else job.imported()
+    suited = imported if imported.target == job.fullest_target else job.imported()
+    job = with_mix(replace(job, typical=calibrate(job, suited, feed)), suited, choose, feed)
     return Part(job, job.build(suited, choose), choose)
 
 

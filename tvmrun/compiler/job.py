@@ -54,15 +54,20 @@ class Job:
     def in_fp32(self) -> Self:
         return replace(self, precision="fp32", max_error=None, layer_bits={}, typical={})
 
+    @property
+    def fullest_target(self) -> Target:
+        """With all that the code may use."""
+        return self.target if self.portable else for_integers(self.target)
+
     def imported(self, outputs: Sequence[str] | None = None) -> Imported:
-        imported = import_model(self.source, self.shapes, self.constants, outputs)
+        imported = import_model(self.source, self.shapes, self.constants, outputs, self.fullest_target)
         return imported._replace(function=optimize(imported.function, self.target))
 
     def session(self, imported: Imported, compilers: int) -> Session:
         """Integer dot products are asked of the CPU only where they help, so that fp32 builds travel."""
         weights = {tensor.data_type for tensor in imported.model.graph.initializer}
         integers = self.precision != "fp32" or weights & {TensorProto.INT8, TensorProto.UINT8}
-        target = for_integers(self.target) if integers and not self.portable else self.target
+        target = self.fullest_target if integers else self.target
         bits = PRECISIONS[self.precision].bits
         nodes = nodes_of(imported.function) if self.typical else []
         return Session(

@@ -22,6 +22,7 @@ from tvmrun.compiler.frontend.size_arithmetic import on_sizes
 from tvmrun.compiler.frontend.support import function_key, local_functions, refuse_unsupported
 from tvmrun.compiler.graph import Function, Tensor
 from tvmrun.errors import Error
+from tvmrun.kernels.target import Target
 
 Scope = ChainMap[str, Tensor | None]
 
@@ -33,6 +34,7 @@ class Imported(NamedTuple):
     constants: dict[str, NDArray[Any]]  # the frozen inputs, each with its input's type
     model: onnx.ModelProto  # large external weights are not in it
     types: dict[str, str]  # of its top-level tensors
+    target: Target  # that its kernels were chosen for; they are right on any
 
 
 class _NodeError(Error):
@@ -40,8 +42,8 @@ class _NodeError(Error):
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, source: Path) -> None:
-        self.graph = Builder()
+    def __init__(self, model: onnx.ModelProto, source: Path, target: Target | None) -> None:
+        self.graph = Builder(target=target)
         self._source, self._functions = source, local_functions(model)
         self._patterns, self._in_standard_function = Patterns(), False
 
@@ -158,12 +160,13 @@ def import_model(
     shapes: Mapping[str, Sequence[int | str]],
     constants: Mapping[str, Any],
     outputs: Sequence[str] | None = None,
+    target: Target | None = None,
 ) -> Imported:
     """`outputs` names top-level tensors to return in place of the model's own."""
     model = loader.read_model(source)
     names = outputs or [value.name for value in model.graph.output]
     refuse_unsupported(model, names)
-    signature, importer = Signature(model.graph, shapes, constants), _Importer(model, source)
+    signature, importer = Signature(model.graph, shapes, constants), _Importer(model, source, target)
     declared = [signature.output_type(name) for name in names]
     graph, parameters = importer.graph, []
     scope: Scope = ChainMap({name: types.constant(data) for name, data in signature.constants.items()})
@@ -183,4 +186,4 @@ def import_model(
         if x and not isinstance(x, sequences.TensorSequence)
     }
     function = graph.function(parameters, stored)
-    return Imported(function, signature.inputs, specs, signature.constants, model, known)
+    return Imported(function, signature.inputs, specs, signature.constants, model, known, graph.target)

@@ -29,7 +29,7 @@ def _unpacked(node: OnnxNode, x: Tensor, shape: Shape) -> Tensor:
     if x.data is None:
         raise node.refusal("its weights and zero points must be constants")
     bits = _bits(node)
-    values = ((x.data[..., None] >> np.arange(0, 8, bits, "uint8")) & ((1 << bits) - 1)).reshape(
+    values = ((x.data[..., None] >> np.arange(0, 8, bits, dtype="uint8")) & ((1 << bits) - 1)).reshape(
         *shape[:-1], -1
     )
     node.graph.require(values.shape[-1] >= shape[-1], "its weights or zero points do not fit its attributes")

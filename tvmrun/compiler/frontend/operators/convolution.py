@@ -14,7 +14,7 @@ from tvmrun.kernels.convolution import FEW_CHANNELS, Convolution
 from tvmrun.kernels.depthwise import Depthwise
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.sizes import describe, is_static, product
-from tvmrun.kernels.target import for_integers, host_target
+from tvmrun.kernels.target import Target
 from tvmrun.kernels.window import Window
 
 FEW_PIXELS = 100
@@ -41,37 +41,34 @@ def convolve(
         return graph.reshape(convolve(graph, x, weights, bias, window, groups), shape)
     if weights.data is not None and x.rank == 4 and 1 < groups == filters == channels:
         result = graph.emit(Depthwise(window), [weights, x], shape)
-    elif _suits_bytes(x, weights, window, groups) and (
+    elif _suits_bytes(x, weights, window, groups, graph.target) and (
         exact := byte_product(graph, Convolution(window, 1), x, weights, tuple(shape))
     ):
         result = exact
     else:
-        weights, groups = _widen_groups(weights, groups)
+        weights, groups = _widen_groups(weights, groups, graph.target.lanes)
         result = graph.emit(Convolution(window, groups), [x, weights], shape)
     if bias is None:
         return result
     return graph.elementwise("add", operator.add, result, graph.reshape(bias, [filters, *[1] * (x.rank - 2)]))
 
 
-def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int) -> bool:
+def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int, target: Target) -> bool:
     """Without a dot product of bytes, Winograd's method on floats beats a direct product of integers.
 
     On few pixels it gains too little to beat short sums.
     """
     pixels = product([x.shape[0], *x.shape[2:]])
     is_small = is_static(pixels) and pixels <= FEW_PIXELS and spread_of(x) in ("often zero", "near zero")
-    direct = (max(window.taps) == 1 or max(window.strides) > 1 or is_small) and weights.shape[
-        1
-    ] >= FEW_CHANNELS
-    return groups == 1 and (
-        weights.dtype == "int32" or direct or has_dot_products(for_integers(host_target()))
-    )
+    is_direct = max(window.taps) == 1 or max(window.strides) > 1 or is_small
+    direct = is_direct and weights.shape[1] >= FEW_CHANNELS
+    return groups == 1 and (weights.dtype == "int32" or direct or has_dot_products(target))
 
 
-def _widen_groups(weights: Tensor, groups: int) -> tuple[Tensor, int]:
+def _widen_groups(weights: Tensor, groups: int, lanes: int) -> tuple[Tensor, int]:
     """Join groups too narrow to fill a vector into block-diagonal ones."""
     filters, depth, *taps = weights.shape
-    narrow, lanes = filters // groups, host_target().lanes
+    narrow = filters // groups
     joined = max(n for n in range(1, max(lanes // max(narrow, 1), 1) + 1) if groups % n == 0)
     if weights.data is None or joined == 1:
         return weights, groups
