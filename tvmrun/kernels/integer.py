@@ -55,7 +55,7 @@ class Integer(Arithmetic):
                 tile.line(k),
             )
 
-        tile.sweep(quotient(depth, self.parts), step, unroll=1)
+        tile.sweep(quotient(depth, self.parts), step, unroll=2)
 
 
 @dataclass(frozen=True)

@@ -68,10 +68,10 @@ class Tile:
         memory, start = alias or self.panel.memory, number * self.panel.width
         return functools.cache(lambda v: tir.let(memory[Lanes(start + v * self.lanes, self.lanes)]))
 
-    def aliases(self) -> list[Memory]:
-        """The panel once for each row, at addresses that LLVM cannot tell are the same."""
+    def aliases(self, count: int) -> list[Memory]:
+        """The panel so many times, at addresses that LLVM cannot tell are the same."""
         start, dtype = self.panel.memory.address_of(0), self.panel.memory.dtype
-        return [Memory(tir.let(tir.opaque(start + row) - row), dtype) for row in range(self.rows)]
+        return [Memory(tir.let(tir.opaque(start + row) - row), dtype) for row in range(count)]
 
     def add(self, term: Callable[[int, int], Expr], way: int = 0, by_rows: bool = False) -> None:
         self.update(lambda total, row, vector: total + term(row, vector), way, by_rows)

@@ -58,7 +58,7 @@ class Pairing:
         add: Callable[[Expr, Expr], Expr],
     ) -> None:
         pairs = depth // self.period
-        readings = tile.aliases() if self.rereads else [tile.panel.memory]
+        readings = tile.aliases(tile.rows) if self.rereads else [tile.panel.memory]
 
         def step(k: Size, _: int) -> None:
             a0, a1 = (tile.elements(rows, k + at * pairs) for at in range(2))

@@ -236,20 +236,23 @@ class _OfHalves(_SparseProduct):
 
     def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
         (places,), (_, *rows) = self._parts(found, 0, "uint16"), self._parts(found, tile.rows, "int32")
-        add = functools.partial(add_products, self.kernel.target, 2)
+        add, readings = functools.partial(add_products, self.kernel.target, 2), tile.aliases(2)
 
         def step(pair: Size, _: int) -> None:
-            starts = (
-                tile.panel.memory.address_of(0) + tir.cast(places[2 * pair + at], "int64") for at in range(2)
-            )
-            lines = [Memory(start, "int32") for start in starts]
-            halves = functools.cache(
-                lambda at: [tir.let(line[Lanes(at * self.lanes, self.lanes)]) for line in lines]
-            )
-            words = functools.cache(lambda v: tir.let(interleaved(halves(v // 2), v % 2)))
+            starts = [tir.let(tir.cast(places[2 * pair + at], "int64")) for at in range(2)]
+
+            @functools.cache
+            def halves(line: int, at: int, reading: int = 0) -> Expr:
+                memory = Memory(readings[reading].address_of(0) + starts[line], "int32")
+                return tir.let(memory[Lanes(at * self.lanes, self.lanes)])
+
+            @functools.cache
+            def words(v: int) -> Expr:
+                return tir.let(interleaved([halves(0, v // 2), halves(1, v // 2, v % 2)], v % 2))
+
             tile.combine(add, tile.elements(rows, pair), words)
 
-        tile.sweep((count + 1) >> 1, step, unroll=1)
+        tile.sweep((count + 1) >> 1, step, unroll=2)
 
 
 class _OfScaledHalves(_OfHalves):
