@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,6 +25,11 @@ from tvmrun.kernels.sizes import Expr, Size, quotient
 from tvmrun.kernels.target import Target
 
 
+def _spare_registers(target: Target, rows: int, vectors: int) -> int:
+    """Beside the sums, the shorter operand whole, one element of the longer, and one product."""
+    return target.registers - (rows * vectors + min(rows, vectors) + 2)
+
+
 @dataclass(frozen=True)
 class Integer(Arithmetic):
     sums = "int32"
@@ -34,7 +39,11 @@ class Integer(Arithmetic):
         return 4 // self.weight_bytes
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
-        return rows * vectors + min(rows, vectors) + 2 <= target.registers
+        """On AVX2 without VNNI, halves are bound by the number of instructions, and rereading takes fewer."""
+        may_reread = self.parts == 2 and target.lanes == 8 and not has_dot_products(target)
+        return _spare_registers(target, rows, vectors) >= 0 or (
+            may_reread and rows * vectors + 4 <= target.registers
+        )
 
     def speed(self, target: Target) -> float:
         return self.parts if has_dot_products(target) else min(1.7, 2 * target.integer_share)
@@ -46,13 +55,16 @@ class Integer(Arithmetic):
         return np.concatenate([words, *(line.view("<i4") for line in closing)], -2).view(np.float32)
 
     def accumulate(self, tile: Tile, depth: Size, rows: Sequence[Memory], stride: Size = 1) -> None:
-        words = [Memory(row.address_of(0), "int32") for row in rows]
+        """Where registers are short, each row reads a line from memory again, but for its first vector."""
+        words, target = [Memory(row.address_of(0), "int32") for row in rows], tile.panel.target
+        add = functools.partial(add_products, target, self.parts)
+        rereads = _spare_registers(target, tile.rows, tile.vectors) < 0
+        readings = tile.aliases(tile.rows) if rereads else [tile.panel.memory]
 
         def step(k: Size, _: int) -> None:
-            tile.combine(
-                functools.partial(add_products, tile.panel.target, self.parts),
-                tile.elements(words, k),
-                tile.line(k),
+            left, lines = tile.elements(words, k), [tile.line(k, memory) for memory in readings]
+            tile.update(
+                lambda total, r, v: add(total, left(r), lines[r % len(lines) if v else 0](v)), by_rows=rereads
             )
 
         tile.sweep(quotient(depth, self.parts), step, unroll=2)
@@ -223,8 +235,7 @@ class SparseHalves(Sparse, Integer):
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         """Interleaving takes a pair of vectors, and one register more."""
-        smaller = replace(target, registers=target.registers - 1)
-        return vectors % 2 == 0 and super().fits(smaller, rows, vectors)
+        return vectors % 2 == 0 and _spare_registers(target, rows, vectors) >= 1
 
     def speed(self, target: Target) -> float:
         """The low tiles that skip most fall short of the dense product's peak."""
