@@ -28,6 +28,10 @@ define linkonce_odr i32 @tvmrun_evict() alwaysinline {{
   call void asm sideeffect "", "{clobbers}"()
   ret i32 0
 }}
+define linkonce_odr i64 @tvmrun_disguise(i64 %at) alwaysinline {{
+  %same = call i64 asm "", "=r,0"(i64 %at) nounwind willreturn memory(none)
+  ret i64 %same
+}}
 define linkonce_odr i64 @tvmrun_nonzero(<8 x i32> %words) alwaysinline {{
   %set = icmp ne <8 x i32> %words, zeroinitializer
   %bits = bitcast <8 x i1> %set to i8
@@ -69,6 +73,11 @@ def atomic_add(address: Expr, amount: int) -> Expr:
 def call_at(address: Expr, *words: Size) -> None:
     """Call the function at an address with five words."""
     builder.evaluate(tirx.call_extern("int32", "tvmrun_call", address, *map(as_expr, words)))
+
+
+def disguised(address: Expr) -> Expr:
+    """The same address, which LLVM cannot see into. It costs no instruction."""
+    return builder.bind(tirx.call_extern("int64", "tvmrun_disguise", address))
 
 
 def nonzero_mask(words: Expr) -> Expr:

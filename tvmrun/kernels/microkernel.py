@@ -71,7 +71,7 @@ class Tile:
     def aliases(self, count: int) -> list[Memory]:
         """The panel so many times, at addresses that LLVM cannot tell are the same."""
         start, dtype = self.panel.memory.address_of(0), self.panel.memory.dtype
-        return [Memory(tir.let(tir.opaque(start + row) - row), dtype) for row in range(count)]
+        return [Memory(instructions.disguised(start + at) - at, dtype) for at in range(count)]
 
     def add(self, term: Callable[[int, int], Expr], way: int = 0, by_rows: bool = False) -> None:
         self.update(lambda total, row, vector: total + term(row, vector), way, by_rows)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tvmrun.kernels import tir
+from tvmrun.kernels import instructions, tir
 from tvmrun.kernels.arithmetic import Matrices
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
 from tvmrun.kernels.dot_products import add_products
@@ -67,7 +67,7 @@ class Totals:
         lanes, cells = self._tile.lanes, list(np.ndindex(len(rows), panel.vectors))
         self._cells = {cell: Lanes(at * lanes, lanes) for at, cell in enumerate(cells)}
         # Left to LLVM, they would go to memory and back by way of registers that the sums need.
-        self._memory = Memory(tir.opaque(tir.Locals(len(cells), "int32", lanes).address), "int32")
+        self._memory = Memory(instructions.disguised(tir.Locals(len(cells), "int32", lanes).address), "int32")
 
     def new_tile(self) -> Tile:
         return Tile(len(self.rows), self.panel, "int32", ways=1)

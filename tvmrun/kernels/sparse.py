@@ -235,6 +235,7 @@ class _OfHalves(_SparseProduct):
                 part[count] = 0
 
     def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+        """The second line is read for each use, which saves an instruction to load it."""
         (places,), (_, *rows) = self._parts(found, 0, "uint16"), self._parts(found, tile.rows, "int32")
         add, readings = functools.partial(add_products, self.kernel.target, 2), tile.aliases(2)
 

@@ -153,10 +153,9 @@ def intrinsic(name: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(arguments[0].ty, f"llvm.{name}", *arguments)
 
 
-def opaque(value: Expr) -> Expr:
-    """The same 32-bit or 64-bit value, which LLVM cannot see into. In a vector it costs no instruction."""
-    dtype = dtype_of(value)
-    return reinterpret(intrinsic("arithmetic.fence", reinterpret(value, f"float{dtype[-2:]}")), dtype)
+def opaque(words: Expr) -> Expr:
+    """The same vector of int32, which LLVM cannot see into. It costs no instruction."""
+    return reinterpret(intrinsic("arithmetic.fence", reinterpret(words, "float32")), "int32")
 
 
 def libm(name: str, *arguments: Expr) -> Expr:
