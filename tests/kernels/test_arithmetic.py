@@ -3,6 +3,7 @@
 import dataclasses
 import random as randomness
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -108,26 +109,39 @@ def test_short_runs_of_floats_cannot_overflow(target, depth):
     assert_close(load_matmul(weights, methods.SHORT_INT8, target)(x), x @ weights, 4e-2)
 
 
+WINDOW, IMAGE, FILTERS = (
+    Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)),
+    random(2, 76, 9, 11),
+    random(37, 76, 3, 3),
+)
+
+
+def convolve(target, number, rows, columns):
+    """In patches of that size, or directly if it is zero."""
+
+    def build(graph, image):
+        return graph.emit(Convolution(WINDOW, 1), [image, Tensor.constant(FILTERS)], [2, 37, 9, 11])
+
+    wanted = {"arithmetic": number, "patch_rows": rows, "patch_columns": columns}
+    choose = any_knobs(randomness.Random(rows), lambda knobs: wanted.items() <= knobs.items())
+    model = load_graph(build, IMAGE.shape, target=target_for(target, number), choose=choose, bits=8)
+    assert methods.ARITHMETICS[number].label in "".join(layer.kernel for layer in model.variant.layers)
+    return model(IMAGE)
+
+
 @both_targets
 @each_arithmetic
 @pytest.mark.parametrize("patch", [0, 2, 4])
 def test_convolution(target, number, tolerance, patch):
     patch *= number not in (methods.INT8, methods.SHORT_INT8)  # which are too coarse for Winograd's method
-    window, x, weights = (
-        Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)),
-        random(2, 76, 9, 11),
-        random(37, 76, 3, 3),
-    )
+    assert_close(convolve(target, number, patch, patch), convolved(IMAGE, FILTERS, WINDOW), tolerance)
 
-    def build(graph, image):
-        op = Convolution(window, 1)
-        return graph.emit(op, [image, Tensor.constant(weights)], [2, 37, 9, 11])
 
-    wanted = {"arithmetic": number, "patch_rows": patch, "patch_columns": patch}
-    choose = any_knobs(randomness.Random(patch), lambda knobs: wanted.items() <= knobs.items())
-    model = load_graph(build, x.shape, target=target_for(target, number), choose=choose, bits=8)
-    assert methods.ARITHMETICS[number].label in "".join(layer.kernel for layer in model.variant.layers)
-    assert_close(model(x), convolved(x, weights, window), tolerance)
+@pytest.mark.parametrize(("number", "patch"), [(methods.INT16, (5, 5)), (methods.ALL_PAIRED_INT16, (4, 6))])
+def test_the_largest_patches_in_16_bits_are_as_accurate_as_bfloat16(number, patch):
+    rounded = (np.float32(x.astype(ml_dtypes.bfloat16)) for x in (IMAGE, FILTERS))
+    exact = convolved(IMAGE, FILTERS, WINDOW)
+    assert np.std(convolve("x86-64-v3", number, *patch) - exact) < np.std(convolved(*rounded, WINDOW) - exact)
 
 
 @pytest.mark.parametrize(

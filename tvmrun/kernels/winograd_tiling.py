@@ -13,7 +13,8 @@ from tvmrun.kernels.winograd_form import Form
 
 # The depth of a panel whose weights are transformed at a time; 0 if all are when compiling.
 CHUNKS = (0, 16, 32, 64)
-MOST_NARROW_POINTS = 48
+# Transforms magnify rounding errors. With this many points, a layer in 16 bits is as far off as in bfloat16.
+MOST_POINTS = {PLAIN: math.inf, PAIRED: math.inf, INT16: 49, PAIRED_INT16: 48, ALL_PAIRED_INT16: 48}
 # Each point that is stored is another copy of the weights, so heavy layers trade some speed for memory.
 HEAVY_WEIGHTS = 24 << 20
 MOST_POINTS_IF_HEAVY = 36
@@ -49,9 +50,8 @@ class Problem(tiling.Problem):
         patches, depth = math.prod(form.grid(output[0], output[1:], patch)), form.depth
         copied = direct.batches * direct.rows * form.run * (max(form.strides) > 1)
         copy_cycles = copied * (0.8 if form.run >= direct.lanes * math.prod(form.strides) else 2)
-        # The transforms magnify rounding errors, more so the more points they have.
-        accurate = (PLAIN, PAIRED) + (PAIRED_INT16, ALL_PAIRED_INT16, INT16) * (points <= MOST_NARROW_POINTS)
-        arithmetics = (PLAIN,) if chunk else tuple(n for n in direct.arithmetics if n in accurate)
+        accurate = tuple(n for n in direct.arithmetics if points <= MOST_POINTS.get(n, 0))
+        arithmetics = (PLAIN,) if chunk else accurate
         sizes = (direct.batches * points, patches, direct.columns, depth, direct.lanes, 4 * depth)
         taps = math.prod(form.taps)
         return cls(
