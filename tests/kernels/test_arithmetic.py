@@ -1,6 +1,8 @@
 """The paired and the integer products, on inputs chosen to upset their scaling."""
 
 import dataclasses
+import functools
+import operator
 import random as randomness
 
 import ml_dtypes
@@ -11,24 +13,21 @@ from tests.graphs import load_graph, runnable
 from tests.kernels.test_templates import any_knobs, any_window, convolved
 from tests.models import assert_close, random
 from tvmrun.compiler.graph import Tensor
-from tvmrun.kernels import methods
+from tvmrun.kernels import methods, winograd_tiling
 from tvmrun.kernels.convolution import Convolution
 from tvmrun.kernels.matmul import MatMul
 from tvmrun.kernels.runs import Runs
 from tvmrun.kernels.target import TARGETS, for_integers, host_target
 from tvmrun.kernels.window import Window
 
-each_arithmetic = pytest.mark.parametrize(
-    ("number", "tolerance"),
-    [
-        (methods.PAIRED, 2e-5),
-        (methods.INT16, 2e-3),
-        (methods.PAIRED_INT16, 2e-3),
-        (methods.ALL_PAIRED_INT16, 2e-3),
-        (methods.INT8, 4e-2),
-        (methods.SHORT_INT8, 4e-2),
-    ],
-)
+IN_16_BITS = [methods.INT16, methods.PAIRED_INT16, methods.ALL_PAIRED_INT16, methods.STRASSEN]
+TOLERANCES = {
+    methods.PAIRED: 2e-5,
+    **dict.fromkeys(IN_16_BITS, 2e-3),
+    methods.INT8: 4e-2,
+    methods.SHORT_INT8: 4e-2,
+}
+each_arithmetic = pytest.mark.parametrize(("number", "tolerance"), TOLERANCES.items())
 both_targets = pytest.mark.parametrize(
     "target", ["x86-64-v3", "x86-64-v4", "x86-64-v3+vnni", "x86-64-v4+vnni"]
 )
@@ -41,7 +40,7 @@ def target_for(name, number=methods.PLAIN):
         pytest.skip("it has no dot product of bytes")
     if number == methods.ALL_PAIRED_INT16:
         return dataclasses.replace(target, integer_share=0.5)
-    if number == methods.SHORT_INT8:
+    if number in (methods.SHORT_INT8, methods.STRASSEN):
         return dataclasses.replace(target, extensions=())
     return target
 
@@ -57,17 +56,19 @@ def offer_what_vnni_takes(monkeypatch):
         return (*found, *(twins[number] for number in found if number in twins))
 
     monkeypatch.setattr(methods, "available", more)
+    monkeypatch.setattr(methods, "LEAST_FOR_STRASSEN", 0)
 
 
-def load_matmul(weights, number, target="x86-64-v3"):
+def multiply(x, weights, number, target):
     def build(graph, x):
         op = MatMul()
         return graph.emit(op, [x, Tensor.constant(weights)], [x.shape[0], weights.shape[1]])
 
-    choose = any_knobs(randomness.Random(number), lambda knobs: knobs["arithmetic"] == number)
-    model = load_graph(build, ("n", len(weights)), target=target_for(target, number), choose=choose, bits=8)
+    choose = any_knobs(randomness.Random(number), arithmetic=number)
+    shape = x.shape if number == methods.STRASSEN else ("n", len(weights))
+    model = load_graph(build, shape, target=target_for(target, number), choose=choose, bits=8)
     assert methods.ARITHMETICS[number].label in model.variant.layers[0].kernel
-    return model
+    return model(x)
 
 
 @both_targets
@@ -82,21 +83,21 @@ def test_every_row_and_column_is_accurate_at_any_scale(target, number, tolerance
     x[3:9] *= np.float32([1e-25, 1e-6, 1e6, 1e18, 1e25, 0])[:, None]
     x[9, 5], x[10, 7] = np.nan, np.inf
     x *= channels
-    actual, expected = load_matmul(weights, number, target)(x), x.astype("f8") @ weights
+    actual, expected = multiply(x, weights, number, target), x.astype("f8") @ weights
     for row in (*range(9), 11):
         assert_close(actual[row] / columns, np.float32(expected[row] / columns), tolerance)
     assert not np.isfinite(actual[9:11]).any()
 
 
 @both_targets
-@pytest.mark.parametrize("number", [methods.INT16, methods.PAIRED_INT16, methods.ALL_PAIRED_INT16])
+@pytest.mark.parametrize("number", IN_16_BITS)
 def test_int16_sums_cannot_overflow(target, number):
-    weights = np.sign(random(4096, 16))
+    weights = np.sign(random(4096, 32))
     x = np.ascontiguousarray(weights.T)
-    assert_close(load_matmul(weights, number, target)(x), x @ weights, 2e-3)
+    assert_close(multiply(x, weights, number, target), x @ weights, 2e-3)
     # One input at a time takes its largest value, beside every weight.
     weights, x = random(68, 75) ** 3, np.float32([*np.eye(68), *-np.eye(68)])
-    assert_close(load_matmul(weights, number, target)(x), x @ weights, 2e-3)
+    assert_close(multiply(x, weights, number, target), x @ weights, 2e-3)
 
 
 @both_targets
@@ -106,7 +107,7 @@ def test_short_runs_of_floats_cannot_overflow(target, depth):
     weights = np.sign(random(depth, 16))
     weights[:, :8] *= np.abs(random(depth, 8))
     x = np.float32([*weights.T, *-weights.T])
-    assert_close(load_matmul(weights, methods.SHORT_INT8, target)(x), x @ weights, 4e-2)
+    assert_close(multiply(x, weights, methods.SHORT_INT8, target), x @ weights, 4e-2)
 
 
 WINDOW, IMAGE, FILTERS = (
@@ -122,8 +123,7 @@ def convolve(target, number, rows, columns):
     def build(graph, image):
         return graph.emit(Convolution(WINDOW, 1), [image, Tensor.constant(FILTERS)], [2, 37, 9, 11])
 
-    wanted = {"arithmetic": number, "patch_rows": rows, "patch_columns": columns}
-    choose = any_knobs(randomness.Random(rows), lambda knobs: wanted.items() <= knobs.items())
+    choose = any_knobs(randomness.Random(rows), arithmetic=number, patch_rows=rows, patch_columns=columns)
     model = load_graph(build, IMAGE.shape, target=target_for(target, number), choose=choose, bits=8)
     assert methods.ARITHMETICS[number].label in "".join(layer.kernel for layer in model.variant.layers)
     return model(IMAGE)
@@ -133,7 +133,7 @@ def convolve(target, number, rows, columns):
 @each_arithmetic
 @pytest.mark.parametrize("patch", [0, 2, 4])
 def test_convolution(target, number, tolerance, patch):
-    patch *= number not in (methods.INT8, methods.SHORT_INT8)  # which are too coarse for Winograd's method
+    patch *= number in winograd_tiling.MOST_POINTS
     assert_close(convolve(target, number, patch, patch), convolved(IMAGE, FILTERS, WINDOW), tolerance)
 
 
@@ -142,6 +142,35 @@ def test_the_largest_patches_in_16_bits_are_as_accurate_as_bfloat16(number, patc
     rounded = (np.float32(x.astype(ml_dtypes.bfloat16)) for x in (IMAGE, FILTERS))
     exact = convolved(IMAGE, FILTERS, WINDOW)
     assert np.std(convolve("x86-64-v3", number, *patch) - exact) < np.std(convolved(*rounded, WINDOW) - exact)
+
+
+def test_in_strassens_method_no_bit_of_a_row_depends_on_its_neighbour():
+    x, weights = random(6, 200), random(200, 40)
+    beside_others = x.copy()
+    beside_others[[0, 3, 4]] *= np.float32([[1e9], [np.nan], [-3]])
+    first, second = (multiply(each, weights, methods.STRASSEN, "x86-64-v3") for each in (x, beside_others))
+    np.testing.assert_array_equal(first[[1, 2, 5]], second[[1, 2, 5]])
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("seed", range(4))
+def test_strassens_method_adds_a_residual_once_to_each_of_an_odd_number_of_rows(target, seed):
+    rng, window = randomness.Random(seed), Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
+    x = random(1, rng.choice([84, 100, 136]), rng.choice([1, 3, 7]), rng.choice([1, 5, 9]))
+    weights = random(x.shape[1], x.shape[1], 1, 1) / 10
+
+    def build(graph, image):
+        chain = [image]
+        for step in range(4):
+            y = graph.emit(Convolution(window, 1), [chain[-1], Tensor.constant(weights)], x.shape)
+            chain.append(graph.elementwise("add", operator.add, y, chain[1]) if step == 2 else y)
+        return chain[-1]
+
+    choose = any_knobs(rng, arithmetic=methods.STRASSEN, patch_rows=0, patch_columns=0)
+    model = load_graph(build, x.shape, target=target_for(target), choose=choose, bits=16)
+    assert sum("Strassen" in layer.kernel for layer in model.variant.layers) == 4
+    apply = functools.partial(convolved, weights=weights, window=window)
+    assert_close(model(x), apply(apply(apply(apply(x))) + apply(x)), 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +223,7 @@ def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target,
     def build(graph, x):
         return graph.emit(MatMul(), [x, Tensor.constant(weights)], [x.shape[0], 21], "int32")
 
-    choose = any_knobs(randomness.Random(depth + number), lambda knobs: knobs["arithmetic"] == number)
+    choose = any_knobs(randomness.Random(depth + number), arithmetic=number)
     model = load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
     runs = Runs.of(depth, methods.ARITHMETICS[number].longest).number
     extremes = values.choice(np.uint8([0, 255, 255]), (50, depth))

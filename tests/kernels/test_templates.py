@@ -26,9 +26,12 @@ seeded = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, phases
 seeds = given(st.integers(0, 1 << 30))
 
 
-def any_knobs(rng, wanted=lambda knobs: True):
+def any_knobs(rng, wanted=lambda knobs: True, **fixed):
     def choose(space):
-        drawn = ({name: rng.choice(values) for name, values in space.choices.items()} for _ in range(200_000))
+        drawn = (
+            {name: rng.choice(values) for name, values in space.choices.items()} | fixed
+            for _ in range(200_000)
+        )
         return next((knobs for knobs in drawn if space.allows(knobs) and wanted(knobs)), None)
 
     return choose

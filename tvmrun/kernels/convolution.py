@@ -85,7 +85,10 @@ class Convolution(Op):
         matrix = (
             weights.data.reshape(filters, -1).T if weights.data is not None and self.groups == 1 else None
         )
-        arithmetics = methods.available(image.dtype, matrix, channels, target, bits, self.spread)
+        is_open = not all(map(is_static, image.shape))
+        arithmetics = methods.available(
+            image.dtype, matrix, channels, target, bits, self.spread, not (is_open or self.pooled)
+        )
         arithmetics = tuple(n for n in arithmetics if not (self.pooled and methods.ARITHMETICS[n].skips))
         direct = tiling.Problem(
             target,
@@ -100,7 +103,7 @@ class Convolution(Op):
             * math.prod(map(min, window.strides, window.taps, strict=True)),
             arithmetics=arithmetics,
             row_multiple=4 if self.pooled else 1,
-            is_open=not all(map(is_static, image.shape)),
+            is_open=is_open,
         )
         form, ways = Form(window, channels, self.pooled), [DIRECT]
         if weights.data is not None and weights.dtype == "float32" and form.applies(target.lanes):

@@ -124,7 +124,7 @@ class Int8(_Centred):
         row[depth // 4 + 1] = tir.reinterpret(math.convert(zero, "int32"), "float32")
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        tile, end = self.total(depth, rows, panel), depth // 4
+        tile, end = self._sums(depth, rows, panel), depth // 4
         zero, sums = tile.elements(rows, end + 1), tile.line(end + 1)
         tile.update(
             lambda total, r, v: total - tir.reinterpret(zero(r), "int32") * tir.reinterpret(sums(v), "int32")

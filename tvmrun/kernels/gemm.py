@@ -133,18 +133,23 @@ type Locate = Callable[[Size, Size, Size | Lanes], Index]
 
 
 class Product:
-    """Stores results at `locate(batch, row, columns)`; of each `group` consecutive rows, the maximum."""
+    """Stores results at `locate(batch, row, columns)`; of each `group` consecutive rows, the maximum.
+
+    A unit is such a group, or else the rows that the arithmetic takes as one.
+    """
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
-        self.kernel, self.left, self.right, self.locate, self.group = kernel, left, right, locate, group
+        self.kernel, self.left, self.right, self.locate = kernel, left, right, locate
         self.arithmetic = methods.chosen(kernel)
+        self.group = group * self.arithmetic.group
         self.lanes = lanes_for(kernel.target, left.layout.dtype)
         self.width = kernel.knobs["vectors"] * self.lanes
         self.packed, self.factors = pack(kernel, right, self.width, self.arithmetic)
         self.depth, self.columns = left.extent(left.depth), right.extent(right.outer)
         batches, rows = left.extent(left.batch), left.extent(left.outer)
-        self.units = quotient(rows, group)
-        self.blocks = Blocks(kernel, batches, self.units, ceil_divide(self.columns, self.width), group)
+        self.results = quotient(rows, group)
+        self.units = ceil_divide(self.results, self.arithmetic.group)
+        self.blocks = Blocks(kernel, batches, self.units, ceil_divide(self.columns, self.width), self.group)
         # The depth is some taps, each a run of evenly spaced elements.
         *taps, last = left.layout.runs(left.depth) or [(1, 1)]
         self.run, self.stride = last
@@ -152,10 +157,20 @@ class Product:
         self.row_pitch = self.arithmetic.row_words(self.depth, self.lanes) if self.arithmetic.prepares else 0
         kernel.flops = 2 * batches * rows * self.columns * self.depth
 
+    def _number(self, unit: Size, member: Size) -> Size:
+        """Of a row. A last unit that is short repeats the last of them."""
+        is_short = is_static(self.results) and self.results % self.arithmetic.group
+        number = unit * self.group + member
+        return tir.let(minimum(number, self.results - 1)) if is_short else number
+
+    def _result_rows(self, start: Size, at: Size) -> list[Size]:
+        unit, count = self._unit(start, at), self.arithmetic.group
+        return [unit] if count == 1 else [self._number(unit, member) for member in range(count)]
+
     def _row(self, batch: Size, unit: Size, member: Size) -> Memory:
         layout, left = self.left.layout, self.left
         start = layout.flat_offset(left.batch, batch) + layout.flat_offset(
-            left.outer, unit * self.group + member
+            left.outer, self._number(unit, member)
         )
         return left.array.memory.at(start)
 
@@ -225,8 +240,10 @@ class Product:
 
     def _prefetch_outputs(self, task: Task, vectors: list[Lanes], start: Size, height: int) -> None:
         with tir.loop(height) as at:
-            for vector in vectors[:: CACHE_LINE // (4 * self.lanes)]:
-                self.kernel.outputs[0].prefetch(self.locate(task.batch, self._unit(start, at), vector))
+            for cell in itertools.product(
+                self._result_rows(start, at), vectors[:: CACHE_LINE // (4 * self.lanes)]
+            ):
+                self.kernel.outputs[0].prefetch(self.locate(task.batch, *cell))
 
     def _unit(self, start: Size, at: Size) -> Size:
         """Where the number of rows is open, a last tile repeats the last of them."""
@@ -236,8 +253,8 @@ class Product:
         self, task: Task, vectors: list[Lanes], start: Size, results: Sequence[Sequence[Expr]]
     ) -> None:
         def store(at: Size, values: list[Expr]) -> None:
-            row = self._unit(start, at)
-            store_all(self.kernel.outputs[0], [self.locate(task.batch, row, v) for v in vectors], values)
+            cells = itertools.product(self._result_rows(start, at), vectors)
+            store_all(self.kernel.outputs[0], [self.locate(task.batch, *cell) for cell in cells], values)
 
         by_unit = (results[at : at + self.group] for at in range(0, len(results), self.group))
         drain([list(itertools.chain(*rows)) for rows in by_unit], store)

@@ -93,7 +93,7 @@ class Scaled(Integer):
 
         for_lanes(words, lanes, pack)
 
-    def total(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
+    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
         self.accumulate(tile := Tile(len(rows), panel, self.sums, ways=1), depth, rows)
         return tile
 
@@ -132,29 +132,19 @@ class Int16(Scaled):
     weight_bytes = 2
     deepest = 1 << 20
     LENGTHS: ClassVar[float] = 0.94 * 2**31
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        """A row's length, and the largest weight."""
-        return 32000.0, 32000.0
+    LONGEST_ROW: ClassVar[float] = 32000.0
+    LARGEST_WEIGHT: ClassVar[float] = 32000.0
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        (balanced, factors, scales), (row_length, weight) = balance(matrices), self.limits
-        length = np.linalg.norm(balanced, axis=-2, keepdims=True)
+        balanced, factors, scales = balance(matrices)
+        length = np.linalg.norm(balanced, axis=-2, keepdims=True) * self.LONGEST_ROW
         largest = np.abs(balanced).max(-2, keepdims=True)
-        unit = np.maximum(np.maximum(length * (row_length / self.LENGTHS), largest / weight), 2.0**-30)
-        return self.close_lines(self._lines(np.rint(balanced / unit), (scales * unit).astype("f4"))), factors
-
-    def close_lines(self, lines: Matrices) -> Matrices:
-        """The words and the scales, as `total` reads them."""
-        return lines
-
-    def close_row(self, depth: int, row: Memory, lanes: int) -> None:
-        """Add what else `total` reads of a row of words."""
+        unit = np.maximum(np.maximum(length / self.LENGTHS, largest / self.LARGEST_WEIGHT), 2.0**-30)
+        return self._lines(np.rint(balanced / unit), (scales * unit).astype("f4")), factors
 
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         zero = tir.constant(0, "float32", lanes)
-        squares, share = tir.Reduction(tirx.Add, zero), 1 / self.limits[0]
+        squares, share = tir.Reduction(tirx.Add, zero), 1 / self.LONGEST_ROW
 
         def take(at: Lanes, value: Expr) -> None:
             row[at] = value = tir.let(tir.select(at.mask, value, 0))
@@ -171,10 +161,9 @@ class Int16(Scaled):
         unit, inverse = (tir.let(row[depth + at]) for at in range(2))
         self._pack(row, depth, inverse, tir.like(unit, 0), row, lanes)
         row[depth // 2] = unit
-        self.close_row(depth, row, lanes)
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
-        tile, end = self.total(depth, rows, panel), depth // 2
+        tile, end = self._sums(depth, rows, panel), depth // 2
         return rescaled(tile.results(), tile.elements(rows, end), tile.line(end))
 
 
@@ -184,11 +173,8 @@ class PairedInt16(Int16):
 
     pairing: Pairing
     label = "paired int16"
+    LONGEST_ROW, LARGEST_WEIGHT = 20000.0, 12400.0
     effort = 5
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return 20000.0, 12400.0
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return self.pairing.fits(target, rows, vectors)
@@ -196,20 +182,22 @@ class PairedInt16(Int16):
     def speed(self, target: Target) -> float:
         return super().speed(target) * (1.25 if target.integer_share < 1 else target.paired_speed)
 
-    def close_lines(self, lines: Matrices) -> Matrices:
+    def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
+        lines, factors = super().encode(matrices)
         words = lines.shape[-2] - 1
         first, second = self.pairing.partners(lines[..., :words, :])
         halves = np.multiply(first.view("<i2"), second.view("<i2"), dtype="i4").sum(-2, "i4", keepdims=True)
         offsets = (halves[..., ::2] + halves[..., 1::2]).view("f4")
-        return np.concatenate([lines[..., [*self.pairing.order(words), words], :], offsets], -2)
+        return np.concatenate([lines[..., [*self.pairing.order(words), words], :], offsets], -2), factors
 
-    def close_row(self, depth: int, row: Memory, lanes: int) -> None:
+    def complete(self, depth: int, row: Memory, lanes: int) -> None:
+        super().complete(depth, row, lanes)
         offset = self.pairing.row_term(
             row, depth // 2, tir.constant(0, "int32", lanes), add_products_of_halves
         )
         row[depth // 2 + 1] = tir.reinterpret(offset, "float32")
 
-    def total(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
+    def _sums(self, depth: int, rows: Sequence[Memory], panel: Panel) -> Tile:
         tile = Tile(len(rows), panel, self.sums, ways=1)
 
         def add(*pair: Expr) -> Expr:

@@ -70,7 +70,9 @@ class MatMul(Op):
             sizes = (problem.batches, problem.rows, problem.columns, 1, problem.depth)
             return team_tiling.Problem(*sizes).space(workload)
         matrix = right.data if right.rank == 2 else None
-        arithmetics = methods.available(left.dtype, matrix, problem.depth, target, bits, self.spread)
+        arithmetics = methods.available(
+            left.dtype, matrix, problem.depth, target, bits, self.spread, all(map(is_static, left.shape))
+        )
         problem = replace(problem, arithmetics=arithmetics)
         workload += methods.describe(problem.arithmetics)
         default = tiling.default_knobs(problem)

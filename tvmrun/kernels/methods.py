@@ -12,6 +12,7 @@ from tvmrun.kernels.exact_bytes import Bytes, ShortSums, SparseBytes, WideBytes
 from tvmrun.kernels.integer import Int16, PairedInt16, SparseInt16
 from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.pairing import Pairing
+from tvmrun.kernels.strassen import Strassen
 from tvmrun.kernels.target import Target
 
 # What a left operand's values are expected to be like. It affects speed only.
@@ -19,6 +20,7 @@ from tvmrun.kernels.target import Target
 type Spread = Literal["often zero", "zero or anywhere", "near zero", "near their mean", "anywhere"]
 
 LEAST_DEPTH = 32  # below this, preparing a row never pays
+LEAST_FOR_STRASSEN = 192  # of the depth; below it, adding up the seven products costs what they save
 # By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
 WIDEST_WEIGHTS = {4: 128, 8: 30, 16: 24}
 WIDEST_IF_CENTRED = 55  # past this, a pair of weights times a byte near 128 saturates in most runs
@@ -38,9 +40,10 @@ ARITHMETICS = (
     SparseInt16(),
     SparseBytes(),
     PairedInt16(Pairing(2, rereads=True)),  # for a single pipe that multiplies
+    Strassen(),
 )
 PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE = range(9)
-*SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES, ALL_PAIRED_INT16 = range(SPARSE + 1, len(ARITHMETICS))
+*SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES, ALL_PAIRED_INT16, STRASSEN = range(SPARSE + 1, len(ARITHMETICS))
 _NAMES = {
     PAIRED: " dense",
     INT16: " 16bit",
@@ -84,10 +87,12 @@ def available(
     target: Target,
     bits: int,
     spread: Spread = "anywhere",
+    may_group: bool = False,
 ) -> tuple[int, ...]:
     """For a left operand of `dtype`, whose floats may be multiplied in as few as `bits`.
 
     `weights` are None unless they are one constant matrix, whose depth is a multiple of `channels`.
+    Rows may be grouped if their number is fixed and each gives a result of its own.
     """
     if weights is None:
         return (PLAIN,)
@@ -104,10 +109,12 @@ def available(
     quarters = bits <= 8 and channels % 4 == 0 and len(weights) <= Int8.deepest and is_x86
     eight = INT8 if has_dot_products(target) else SHORT_INT8
     pairs = halves and channels >= 2 * LEAST_DEPTH
+    is_deep = LEAST_FOR_STRASSEN <= len(weights) <= Strassen.deepest and len(weights) % 4 == 0
     offered = {
         PAIRED_INT16: pairs and has_dot_products(target),
         ALL_PAIRED_INT16: pairs and target.integer_share < 1,
         INT16: halves,
+        STRASSEN: halves and may_group and is_deep and is_x86 and not has_dot_products(target),
         SPARSE_INT16: halves and skips and is_x86,
         eight: quarters,
     }

@@ -38,7 +38,7 @@ def tiles_for(target: Target, arithmetic: int = 0, depth: int = 0) -> Iterator[t
     """The tallest tile of each width; one of more than 8 rows runs out of pointers."""
     method = ARITHMETICS[arithmetic]
     for vectors in method.widths(target, depth):
-        fitting = [rows for rows in range(1, 9) if method.fits(target, rows, vectors)]
+        fitting = [rows for rows in range(1, 8 * method.group + 1) if method.fits(target, rows, vectors)]
         if fitting:
             yield max(fitting), vectors
 
@@ -134,7 +134,8 @@ class Problem:
         return self.batches * self.rows * ARITHMETICS[knobs["arithmetic"]].row_cycles(self.depth / self.lanes)
 
     def weight_bytes(self, knobs: Knobs) -> int:
-        return ARITHMETICS[knobs["arithmetic"]].weight_bytes * self.batches * self.depth * self.columns
+        method = ARITHMETICS[knobs["arithmetic"]]
+        return int(method.growth * method.weight_bytes * self.batches * self.depth * self.columns)
 
     def elapsed(self, cycles: float, traffic: float, tasks: int) -> float:
         """Computing and fetching overlap, though not wholly; the last task leaves the other threads idle."""
@@ -149,7 +150,7 @@ class Problem:
         row_bytes = method.row_bytes(self.depth) if method.prepares else self.left_bytes
         left, room = self.batches * self.rows * row_bytes, self.target.l2_bytes / 2
         block_bytes = left / max(self.batches * row_blocks, 1)
-        panel_bytes = method.weight_bytes * self.depth * knobs["vectors"] * self.lanes
+        panel_bytes = method.growth * method.weight_bytes * self.depth * knobs["vectors"] * self.lanes
         kept = panel_bytes * min(knobs["panels"] if knobs["by_columns"] else 1 << 30, self.panels(knobs))
         left_reads = column_blocks if knobs["by_columns"] and left > room else 1
         in_use = 2 * min(panel_bytes, method.PIECE_BYTES)  # the next is being fetched
