@@ -145,11 +145,12 @@ def test_the_largest_patches_in_16_bits_are_as_accurate_as_bfloat16(number, patc
 
 
 def test_in_strassens_method_no_bit_of_a_row_depends_on_its_neighbour():
-    x, weights = random(6, 200), random(200, 40)
+    """The low bits of this NaN would be the largest integer."""
+    x, weights, nan = random(8, 200), random(200, 40), np.uint32(0x7FC07FFF).view("f4")
     beside_others = x.copy()
-    beside_others[[0, 3, 4]] *= np.float32([[1e9], [np.nan], [-3]])
+    beside_others[[0, 3, 4, 7]] *= np.float32([[1e30], [nan], [-3], [np.inf]])
     first, second = (multiply(each, weights, methods.STRASSEN, "x86-64-v3") for each in (x, beside_others))
-    np.testing.assert_array_equal(first[[1, 2, 5]], second[[1, 2, 5]])
+    np.testing.assert_array_equal(first[[1, 2, 5, 6]], second[[1, 2, 5, 6]])
 
 
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])

@@ -71,6 +71,12 @@ class Strassen(Int16):
         operands = np.einsum("pdc,...dkcn->...pkn", _RIGHT.reshape(-1, 2, 2), quarters, order="C")
         return np.concatenate([operands.reshape(*front, -1, width).view("f4"), halved[..., -1, :, :]], -2)
 
+    def complete(self, depth: int, row: Memory, lanes: int) -> None:
+        """A row whose scale is NaN holds any bits, which could overflow a sum that its neighbour needs."""
+        super().complete(depth, row, lanes)
+        with tir.when(math.is_nan(tir.let(row[depth // 2]))), tir.loop(depth // 2) as word:
+            row[word] = 0
+
     def prepare_rows(
         self, count: Size, read: Callable[[Size], Reader], depth: int, rows: Memory, lanes: int
     ) -> None:
