@@ -99,10 +99,10 @@ def with_mix(job: Job, imported: Imported, choose: Choose, sample: Feed | None) 
         def first(count: int) -> Bits:
             return {name: step.bits for step in steps[:count] for name in step.layers}
 
-        def fails(count: int, yardstick: Yardstick = seen, share: float = MARGIN) -> bool:
-            return not yardstick.loss(builds.make(first(count)))["error"] <= share * bound
+        def fails(count: int, yardstick: Yardstick = seen) -> bool:
+            return not yardstick.loss(builds.make(first(count)))["error"] <= MARGIN * bound
 
         count = bisect.bisect_left(range(1, len(steps) + 1), True, key=fails)
-        while count and fails(count, unseen, 1):
+        while count and fails(count, unseen):
             count -= 1
     return replace(job, layer_bits=first(count))
