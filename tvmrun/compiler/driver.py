@@ -76,7 +76,7 @@ def compile_model(
     path, imported = output_path(model, output, sample), jobs[-1].imported()
     feed = read_sample(sample, imported.inputs)
     parts = [build_part(job, imported, targets, logs, feed) for job in jobs]
-    write_checked(imported, parts, path, feed)
+    write_checked(parts, path, feed)
     return path
 
 
@@ -90,6 +90,7 @@ class Part(NamedTuple):
     """One variant. `choose` gives its knobs again, for finding a layer at fault."""
 
     job: Job
+    imported: Imported  # the graph for this job's target, to which its calibration refers
     build: Build
     choose: Choose
 
@@ -104,18 +105,16 @@ def build_part(
     choose = _defaults if has_twin else from_records(Book.read(logs, own.name, job.threads))
     suited = imported if imported.target == job.fullest_target else job.imported()
     job = with_mix(replace(job, typical=calibrate(job, suited, feed)), suited, choose, feed)
-    return Part(job, job.build(suited, choose), choose)
+    return Part(job, suited, job.build(suited, choose), choose)
 
 
-def _check(
-    imported: Imported, part: Part, feeds: Sequence[Mapping[str, Any]], folder: Path
-) -> dict[str, Any]:
+def _check(part: Part, feeds: Sequence[Mapping[str, Any]], folder: Path) -> dict[str, Any]:
     """A lower precision is measured against an fp32 build, which is checked against the reference."""
-    job, build, choose = part
+    job, imported, build, choose = part
     draft = write_draft(folder / f"{job.target.name}-{job.precision}.tvmrun", imported, build)
     if job.precision != "fp32" and not fitness.obstacle(job.target):
         exact = job.in_fp32()
-        check = _check(imported, Part(exact, exact.build(imported, choose), choose), feeds, folder)
+        check = _check(Part(exact, imported, exact.build(imported, choose), choose), feeds, folder)
         fair = halves(imported.inputs, feeds)[1] if job.precision == "auto" else feeds
         loss = Yardstick(folder / f"{job.target.name}-fp32.tvmrun", fair).loss(draft)
         if not loss["error"] <= (bound := job.max_error or PRECISIONS[job.precision].largest_error):
@@ -136,16 +135,16 @@ def _check(
 
 
 def write_checked(
-    imported: Imported,
     parts: Sequence[Part],
     path: Path,
     sample: Mapping[str, Any] | None,
     accept: Callable[[Mapping[str, Any]], None] = lambda check: None,
 ) -> None:
     """Check each variant that this machine can run, and write them all unless `accept` raises."""
+    imported = parts[0].imported
     feeds = [] if sample is None else split_sample(imported.inputs, sample)
     with tempfile.TemporaryDirectory(prefix="tvmrun-") as folder:
-        checks = {part.job.target.name: _check(imported, part, feeds, Path(folder)) for part in parts}
+        checks = {part.job.target.name: _check(part, feeds, Path(folder)) for part in parts}
     passed = [check for check in checks.values() if check["status"] == "passed"]
     check = max(passed, key=lambda check: check["error"]) if passed else checks[parts[-1].job.target.name]
     check = check | {
@@ -154,13 +153,14 @@ def write_checked(
     accept(check)
     independent = rows_are_independent(imported.model, imported.constants)
     manifest = Manifest(imported.inputs, imported.outputs, [], _provenance(parts[0].job), check, independent)
-    artifact.write(path, manifest, [_with_trial(imported, part) for part in parts])
+    artifact.write(path, manifest, [_with_trial(part) for part in parts])
 
 
-def _with_trial(imported: Imported, part: Part) -> Build:
+def _with_trial(part: Part) -> Build:
     """A variant that this machine cannot run takes along what it needs to check itself."""
     if not fitness.obstacle(part.job.target):
         return part.build
+    imported = part.imported
     native = replace(part.job, target=host_target()).build(imported, _defaults)
     with tempfile.TemporaryDirectory(prefix="tvmrun-") as folder:
         twin = write_draft(Path(folder, "twin.tvmrun"), imported, native)

@@ -193,9 +193,9 @@ class Run:
 
         (build,) = opened.builds()
         build = build._replace(variant=msgspec.structs.replace(build.variant, suits=own.suits))
-        part = Part(self.job, build, lambda space: chosen.get(space.workload))
+        part = Part(self.job, workshop.imported, build, lambda space: chosen.get(space.workload))
         parts.insert(targets.index(own) if targets else 0, part)
-        write_checked(workshop.imported, parts, path, sample, accept)
+        write_checked(parts, path, sample, accept)
         winners = zip(self.layers, plan, earlier, comparison.candidate.layers, strict=True)
         new = {task: (knobs, taken) for task, knobs, old, taken in winners if knobs and knobs != old}
         self.record(
