@@ -16,6 +16,8 @@ def random(*shape, seed=0):
 def save_model(path, text, opset=20, **weights):
     """Write a graph in ONNX's text syntax, `(float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }`."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> test {text}')
+    if "com.microsoft." in text:
+        model.opset_import.add(domain="com.microsoft", version=1)
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
     onnx.save(model, path)
     return path

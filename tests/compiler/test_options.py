@@ -7,6 +7,7 @@ import pytest
 
 import tvmrun
 from tests.models import assert_close, random, reference, save_model
+from tvmrun.compiler.mixing import MARGIN
 from tvmrun.kernels.target import host_target
 
 
@@ -36,6 +37,21 @@ def test_auto_keeps_its_bound_on_inputs_that_it_never_saw(model, bound, integers
     assert any("int" in layer.kernel for layer in loaded.variant.layers) == integers
     assert loaded.manifest.check["loss"]["error"] <= bound
     assert_close(loaded(x), reference(model, {"x": x})[0], max(bound, 2e-6))
+
+
+def test_auto_leaves_room_on_held_out_samples_that_are_harder_than_the_others(model):
+    """Zeros are exact in any precision, and every second sample is held out."""
+    samples = random(4, 24, 256)
+    samples[::2] = 0
+
+    def error(bound):
+        path = tvmrun.compile(
+            model, precision="auto", max_error=bound, sample={"x": samples.reshape(-1, 256)}
+        )
+        return tvmrun.load(path).manifest.check["loss"]["error"]
+
+    fastest = error(1)
+    assert fastest > 0 and error(1.1 * fastest) <= MARGIN * 1.1 * fastest
 
 
 @pytest.mark.parametrize(

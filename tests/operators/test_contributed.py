@@ -49,7 +49,6 @@ def test_fused_operators(tmp_path):
     model = onnx.load(
         save_model(tmp_path / "fused.onnx", f"(float[B, S, 24] x) => ({outputs}) {{ {body} }}", **weights)
     )
-    model.opset_import.add(domain="com.microsoft", version=1)
     assert_agrees(model, random(2, 5, 24))
 
 
@@ -71,7 +70,6 @@ def test_a_choice_between_quantised_tensors(tmp_path):
         y = com.microsoft.QLinearWhere(c, a, fine, low, b, coarse, high, coarse, low) }"""
     steps = {"fine": np.float32(0.13), "coarse": np.float32(0.3), "low": np.uint8(7), "high": np.uint8(90)}
     model = onnx.load(save_model(tmp_path / "where.onnx", text, **steps))
-    model.opset_import.add(domain="com.microsoft", version=1)
     values = np.uint8(np.arange(60).reshape(3, 20) * 4)
     assert_agrees(model, (np.array([[True], [False], [True]]), values, values[1]))
 

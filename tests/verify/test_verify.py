@@ -243,12 +243,7 @@ def quantised_pair(folder, old, new):
     scales = {"one": 1, "two": 2.1, "fine": 0.01, "coarse": 21, "other": 2.3}
     weights = {name: np.float32(value) for name, value in scales.items()}
     weights |= {"zero": np.uint8(0), "middle": np.uint8(128), "signed_zero": np.int8(0)}
-    paths = pair(folder, QUANTISED, old, new, w=np.int8(127 * np.sign(random(64, 64))), **weights)
-    for path in paths:
-        model = onnx.load(path)
-        model.opset_import.add(domain="com.microsoft", version=1)
-        onnx.save(model, path)
-    return paths
+    return pair(folder, QUANTISED, old, new, w=np.int8(127 * np.sign(random(64, 64))), **weights)
 
 
 BYTES = {"x": np.random.default_rng(0).integers(0, 256, (9, 64), "uint8")}

@@ -126,14 +126,24 @@ class Arithmetic:
     def prepare_rows(
         self, count: Size, read: Callable[[Size], Reader], depth: int, rows: Memory, lanes: int
     ) -> None:
-        """A few at a time, in two passes. In one, a short row would mostly wait for its own scale."""
+        """A few at a time."""
         groups, pitch = Split(count, max(PASS_WORDS // depth, 1)), self.row_words(depth, lanes)
         with tir.loop(groups.count) as group:
-            span = groups.span(group)
-            with tir.loop(*span) as at:
-                self.prepare(read(at), depth, rows.at(at * pitch), lanes)
-            with tir.loop(*span) as at:
-                self.complete(depth, rows.at(at * pitch), lanes)
+            self._prepare_span(groups.span(group), read, depth, lambda at: rows.at(at * pitch), lanes)
+
+    def _prepare_span(
+        self,
+        span: Sequence[Size],
+        read: Callable[[Size], Reader],
+        depth: int,
+        row: Callable[[Size], Memory],
+        lanes: int,
+    ) -> None:
+        """In two passes. In one, a short row would mostly wait for its own scale."""
+        with tir.loop(*span) as at:
+            self.prepare(read(at), depth, row(at), lanes)
+        with tir.loop(*span) as at:
+            self.complete(depth, row(at), lanes)
 
     def prepare(self, read: Reader, depth: int, row: Memory, lanes: int) -> None:
         raise NotImplementedError

@@ -59,13 +59,11 @@ class Integer(Arithmetic):
         words, target = [Memory(row.address_of(0), "int32") for row in rows], tile.panel.target
         add = functools.partial(add_products, target, self.parts)
         rereads = _spare_registers(target, tile.rows, tile.vectors) < 0
-        readings = tile.aliases(tile.rows) if rereads else [tile.panel.memory]
+        lines_at = tile.lines_by_row(rereads)
 
         def step(k: Size, _: int) -> None:
-            left, lines = tile.elements(words, k), [tile.line(k, memory) for memory in readings]
-            tile.update(
-                lambda total, r, v: add(total, left(r), lines[r % len(lines) if v else 0](v)), by_rows=rereads
-            )
+            left, lines = tile.elements(words, k), lines_at(k)
+            tile.update(lambda total, r, v: add(total, left(r), lines[r if v else 0](v)), by_rows=rereads)
 
         tile.sweep(quotient(depth, self.parts), step, unroll=2)
 

@@ -73,6 +73,13 @@ class Tile:
         start, dtype = self.panel.memory.address_of(0), self.panel.memory.dtype
         return [Memory(instructions.disguised(start + at) - at, dtype) for at in range(count)]
 
+    def lines_by_row(self, rereads: bool) -> Callable[[Size], list[Loader]]:
+        """Gives a line's loader for each row. Unless they reread it, the rows share one."""
+        if not rereads:
+            return lambda number: [self.line(number)] * self.rows
+        aliases = self.aliases(self.rows)
+        return lambda number: [self.line(number, alias) for alias in aliases]
+
     def add(self, term: Callable[[int, int], Expr], way: int = 0, by_rows: bool = False) -> None:
         self.update(lambda total, row, vector: total + term(row, vector), way, by_rows)
 

@@ -58,15 +58,14 @@ class Pairing:
         add: Callable[[Expr, Expr], Expr],
     ) -> None:
         pairs = depth // self.period
-        readings = tile.aliases(tile.rows) if self.rereads else [tile.panel.memory]
+        lines_at = tile.lines_by_row(self.rereads)
 
         def step(k: Size, _: int) -> None:
             a0, a1 = (tile.elements(rows, k + at * pairs) for at in range(2))
-            lines = [[tile.line(k * self.period + at, memory) for at in range(2)] for memory in readings]
+            b0, b1 = (lines_at(k * self.period + at) for at in range(2))
 
             def add_pair(total: Expr, r: int, v: int) -> Expr:
-                b0, b1 = lines[r % len(lines)]
-                return multiply_add(total, add(a0(r), b1(v)), add(a1(r), b0(v)))
+                return multiply_add(total, add(a0(r), b1[r](v)), add(a1(r), b0[r](v)))
 
             tile.update(add_pair, by_rows=True)
             for at in range(2, self.period):

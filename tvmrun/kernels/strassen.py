@@ -83,10 +83,9 @@ class Strassen(Int16):
         plain, words = Int16.row_words(self, depth, lanes), depth // 4
         both = Memory(tir.Locals(2 * plain // lanes, "float32", lanes).address)
         with tir.loop(quotient(count, 2)) as pair:
-            with tir.loop(2) as at:
-                self.prepare(read(2 * pair + at), depth, both.at(at * plain), lanes)
-            with tir.loop(2) as at:
-                self.complete(depth, both.at(at * plain), lanes)
+            self._prepare_span(
+                [2], lambda at: read(2 * pair + at), depth, lambda at: both.at(at * plain), lanes
+            )
             operands = rows.at(2 * pair * self.row_words(depth, lanes))
 
             def combine(at: Lanes) -> None:
