@@ -11,6 +11,7 @@ import pytest
 import tvmrun
 from benchmarks import emulated
 from tests.models import assert_close, random, reference, save_model
+from tests.operators.test_between_quantised import SWISH, steps
 from tvmrun import artifact
 from tvmrun.compiler.graph import nodes_of
 from tvmrun.compiler.job import Job
@@ -81,6 +82,15 @@ def test_an_arm_build_matches_the_reference(network, for_arm):
     )
     outcome = emulated.compare(network, for_arm, FEEDS, "aarch64")
     assert outcome.target == "aarch64" and max(outcome.errors.values()) < emulated.TOLERANCE
+
+
+@needs_qemu
+def test_arm_looks_up_a_quantised_activation(tmp_path):
+    source = save_model(tmp_path / "m.onnx", f"(uint8[N] q) => (uint8[N] r) {{ {SWISH} }}", **steps())
+    built = tvmrun.compile(source, target="aarch64,x86-64-v4")
+    assert all(variant.layers[-1].kernel == "lookup" for variant in artifact.read(built).manifest.variants)
+    outcome = emulated.compare(source, built, [{"q": np.arange(515).astype("uint8")}], "aarch64")
+    assert max(outcome.errors.values()) == 0
 
 
 def test_an_arm_build_is_unchecked_and_refused_here(for_arm):

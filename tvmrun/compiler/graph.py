@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tvm import relax
 
 from tvmrun.kernels.kernel import Op
+from tvmrun.kernels.layout import without_repeats
 from tvmrun.kernels.sizes import Expr, Shape, Size, as_expr, product, simplify, unwrap
 from tvmrun.kernels.views import Broadcast
 
@@ -145,6 +146,11 @@ class Uses:
         if node and isinstance(node.op, Broadcast) and (data := node.inputs[0].data) is not None:
             return data.reshape((1,) * (tensor.rank - data.ndim) + data.shape)
         return tensor.data
+
+    def scalar(self, tensor: Tensor) -> NDArray[Any] | None:
+        """The value of a constant that repeats one element."""
+        data = self.constant(tensor)
+        return one.reshape(()) if data is not None and (one := without_repeats(data)).size == 1 else None
 
     def sole_producer(self, tensor: Tensor) -> Node | None:
         """The node that makes a tensor, if that has one reader and is all that the node makes."""

@@ -23,6 +23,11 @@ _OF_BYTES = {
     8: ("avx2", "avx2.pmadd.ub.sw"),
     16: ("avx512bw", "avx512.pmaddubs.w.512"),
 }
+_SHUFFLES = {
+    4: ("ssse3", "ssse3.pshuf.b.128"),
+    8: ("avx2", "avx2.pshuf.b"),
+    16: ("avx512bw", "avx512.pshuf.b.512"),
+}
 
 
 def has_dot_products(target: Target) -> bool:
@@ -54,11 +59,20 @@ def interleaved(pair: Sequence[Expr], upper: int) -> Expr:
     return words_of(tirx.Shuffle(list(map(halves_of, pair)), order))
 
 
+def widest_shuffle(target: Target) -> int:
+    """In bytes."""
+    return 4 * max((words for words in _SHUFFLES if _native(_SHUFFLES, target, words)), default=4)
+
+
+def shuffled_bytes(values: Expr, order: Expr) -> Expr:
+    """Within every 128 bits, the int8 in that order. A negative index gives zero."""
+    return tir.intrinsic(f"x86.{_SHUFFLES[tir.lanes_of(values) // 4][1]}", values, order)
+
+
 def permuted(halves: Expr, order: Expr) -> Expr:
     """Eight halves, with their bytes in that order."""
-    operands = (tirx.reinterpret("int8x16", vector) for vector in (halves, order))
     return tirx.reinterpret(
-        halves.ty, tirx.call_llvm_pure_intrin("int8x16", "llvm.x86.ssse3.pshuf.b.128", *operands)
+        halves.ty, shuffled_bytes(*(tirx.reinterpret("int8x16", x) for x in (halves, order)))
     )
 
 

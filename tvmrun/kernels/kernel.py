@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +21,8 @@ from tvmrun.kernels.sizes import Expr, Size, round_up
 from tvmrun.kernels.target import Target
 
 CACHE_LINE = 64
+# Of the stage being built. An element-by-element function is not told, and one graph may serve several.
+current_target: ContextVar[Target] = ContextVar("current_target")
 
 
 @contextmanager
@@ -121,7 +124,7 @@ class Kernel:
     def stage(self, tasks: Size = 1, work: Size = 0, team: int = 1) -> Iterator[Expr]:
         """Yield a task's number. Tasks run in any order, on any thread; stages run one after another."""
         built: list[Any] = []
-        with function(3, built) as (arguments, task, self._scratch):
+        with current_target.set(self.target), function(3, built) as (arguments, task, self._scratch):
             self._scratch_used, self._team = 0, team
             self._words = Memory(arguments, "int64")
             for position, array in enumerate(self.arrays):

@@ -33,24 +33,24 @@ def _constant(tensor: Tensor, uses: Uses) -> NDArray[Any] | None:
     return None if data is None else without_repeats(data).astype("float64")
 
 
-def _labelled(node: Node | None, label: str) -> tuple[Tensor, ...]:
+def labelled(node: Node | None, label: str) -> tuple[Tensor, ...]:
     return node.inputs if node and isinstance(node.op, Elementwise) and node.op.label == label else ()
 
 
 def _as_sum(tensor: Tensor, uses: Uses, additions: int = MOST_ADDITIONS) -> _Sum | None:
     if (value := _constant(tensor, uses)) is not None:
         return _Sum([], [value])
-    if inputs := _labelled(uses.producers.get(tensor), "dequantize"):
+    if inputs := labelled(uses.producers.get(tensor), "dequantize"):
         zero, scale = (_constant(x, uses) for x in inputs[1:])
         return None if zero is None or scale is None else _Sum([(inputs[0], scale)], [-zero * scale])
-    if additions and len(inputs := _labelled(uses.sole_producer(tensor), "add")) == 2:
+    if additions and len(inputs := labelled(uses.sole_producer(tensor), "add")) == 2:
         left, right = (_as_sum(x, uses, additions - 1) for x in inputs)
         return left and right and _Sum(left.terms + right.terms, left.offsets + right.offsets)
     return None
 
 
 def fold_requantisation(node: Node, uses: Uses) -> list[Node] | None:
-    if not _labelled(node, "quantize") or not (ratio := _labelled(uses.sole_producer(node.inputs[0]), "div")):
+    if not labelled(node, "quantize") or not (ratio := labelled(uses.sole_producer(node.inputs[0]), "div")):
         return None
     found, step = _as_sum(ratio[0], uses), _constant(ratio[1], uses)
     if not found or not found.terms or step is None:

@@ -28,10 +28,10 @@ def fuse_elementwise(nodes: Sequence[Node], results: Sequence[Tensor]) -> list[N
         groups.setdefault(last, []).insert(0, node)
         for tensor in node.inputs:
             readers[tensor].add(last)
-    return [_merge(groups[node]) for node in nodes if node in groups]
+    return [merged(groups[node]) for node in nodes if node in groups]
 
 
-def _merge(group: Sequence[Node]) -> Node:
+def merged(group: Sequence[Node]) -> Node:
     if len(group) == 1:
         return group[0]
     made = {node.outputs[0] for node in group}

@@ -84,7 +84,8 @@ def to_integers(graph: Builder, scaled: Tensor, zero: Tensor | None, declared: s
         low, high = (tir.like(value, limit) - offset for limit in (int(info.min) - 0.25, int(info.max)))
         return tir.cast(math.in_low_bits(math.at_most(math.at_least(low, value), high), offset), wide)
 
-    return declare(graph.elementwise("quantize", quantize, scaled, zero, dtype=wide), declared)
+    label = "quantize" if declared == wide else "narrow"  # passes take the first to fill its type
+    return declare(graph.elementwise(label, quantize, scaled, zero, dtype=wide), declared)
 
 
 def _quantize(node: OnnxNode) -> Tensor:
