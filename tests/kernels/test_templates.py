@@ -29,7 +29,7 @@ seeds = given(st.integers(0, 1 << 30))
 def any_knobs(rng, wanted=lambda knobs: True, **fixed):
     def choose(space):
         drawn = (
-            {name: rng.choice(values) for name, values in space.choices.items()} | fixed
+            {name: fixed.get(name, rng.choice(values)) for name, values in space.choices.items()}
             for _ in range(200_000)
         )
         return next((knobs for knobs in drawn if space.allows(knobs) and wanted(knobs)), None)
@@ -103,7 +103,7 @@ def test_matmul(target, seed):
     assert_close(model(a, given_b), a @ b, 1e-5)
 
 
-def check_convolution(rng, target, window, groups, channels, filters, wanted, pooled=False, constant=True):
+def check_convolution(rng, target, window, groups, channels, filters, choose, pooled=False, constant=True):
     x, declared = any_image(rng, groups * channels, window, 20 if len(window.taps) < 3 else 5)
     weights = random(groups * filters, channels, *window.taps)
     expected = convolved(x, weights, window, groups)
@@ -121,7 +121,7 @@ def check_convolution(rng, target, window, groups, channels, filters, wanted, po
             graph.emit(Pool(pool, "max"), [y], [*y.shape[:2], *pool.positions(y.shape[2:])]) if pooled else y
         )
 
-    model = load_graph(build, declared, weights.shape, target=runnable(target), choose=any_knobs(rng, wanted))
+    model = load_graph(build, declared, weights.shape, target=runnable(target), choose=choose)
     assert_close(model(x, weights), expected)
     return "".join(layer.kernel for layer in model.variant.layers)
 
@@ -134,9 +134,8 @@ def test_direct_convolution(target, seed):
     window = any_window(rng, rng.choice([1, 2, 2, 2, 3]))
     sizes = rng.choice([1, 1, 2, 4]), rng.choice([2, 3, 8, 19, 40]), rng.choice([1, 4, 16, 35, 70])
     pooled, constant = len(window.taps) == 2 and rng.random() < 0.4, rng.random() < 0.7
-    kernels = check_convolution(
-        rng, target, window, *sizes, lambda knobs: not knobs.get("patch_rows"), pooled, constant
-    )
+    direct = any_knobs(rng, patch_rows=0, patch_columns=0, chunk=0)
+    kernels = check_convolution(rng, target, window, *sizes, direct, pooled, constant)
     assert "conv" in kernels
 
 
@@ -154,7 +153,7 @@ def test_winograd_convolution(late, target, seed):
     def wanted(knobs):
         return knobs["patch_rows"] and bool(knobs["chunk"]) == late
 
-    kernels = check_convolution(rng, target, window, *sizes, wanted, rng.random() < 0.3)
+    kernels = check_convolution(rng, target, window, *sizes, any_knobs(rng, wanted), rng.random() < 0.3)
     assert "winograd" in kernels
     assert ("late" in kernels) == late
 
@@ -179,7 +178,8 @@ def test_winograd_takes_other_convolutions_too(shape, target, seed):
         window = dataclasses.replace(window, strides=(rng.choice([1, 2]), 1, 1))
     sizes = rng.choice([1, 1, 2]), rng.choice([16, 32]), rng.choice([3, 16, 35])
     pooled = len(window.taps) == 2 and rng.random() < 0.3
-    kernels = check_convolution(rng, target, window, *sizes, operator.itemgetter("patch_rows"), pooled)
+    choose = any_knobs(rng, operator.itemgetter("patch_rows"))
+    kernels = check_convolution(rng, target, window, *sizes, choose, pooled)
     assert "winograd" in kernels
 
 
