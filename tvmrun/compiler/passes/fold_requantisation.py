@@ -37,6 +37,11 @@ def labelled(node: Node | None, label: str) -> tuple[Tensor, ...]:
     return node.inputs if node and isinstance(node.op, Elementwise) and node.op.label == label else ()
 
 
+def quantised_ratio(node: Node, uses: Uses) -> tuple[Tensor, ...]:
+    """The floats and the scale of a quantisation; nothing for another node."""
+    return labelled(uses.sole_producer(node.inputs[0]), "div") if labelled(node, "quantize") else ()
+
+
 def _as_sum(tensor: Tensor, uses: Uses, additions: int = MOST_ADDITIONS) -> _Sum | None:
     if (value := _constant(tensor, uses)) is not None:
         return _Sum([], [value])
@@ -50,7 +55,7 @@ def _as_sum(tensor: Tensor, uses: Uses, additions: int = MOST_ADDITIONS) -> _Sum
 
 
 def fold_requantisation(node: Node, uses: Uses) -> list[Node] | None:
-    if not labelled(node, "quantize") or not (ratio := labelled(uses.sole_producer(node.inputs[0]), "div")):
+    if not (ratio := quantised_ratio(node, uses)):
         return None
     found, step = _as_sum(ratio[0], uses), _constant(ratio[1], uses)
     if not found or not found.terms or step is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.graph import Node, Tensor, Uses
-from tvmrun.compiler.passes.fold_requantisation import labelled
+from tvmrun.compiler.passes.fold_requantisation import labelled, quantised_ratio
 from tvmrun.kernels.views import Concat, Permute, Reshape, Slice
 
 WIDEST_SCALE = 2.0**100  # within it and its reciprocal, n * scale / scale rounds to n
@@ -37,7 +37,9 @@ def _integers_of(graph: Builder, x: Tensor, uses: Uses, dtype: str, steps: list[
 
 
 def quantise_early(node: Node, uses: Uses) -> list[Node] | None:
-    if not labelled(node, "quantize") or not (ratio := labelled(uses.sole_producer(node.inputs[0]), "div")):
+    ratio = quantised_ratio(node, uses)
+    before = uses.producers.get(ratio[0]) if ratio else None
+    if not before or not isinstance(before.op, Reshape | Permute | Slice | Concat):
         return None
     zero, scale = uses.scalar(node.inputs[1]), uses.scalar(ratio[1])
     if zero is None or scale is None or not 1 / WIDEST_SCALE < float(scale) < WIDEST_SCALE:
@@ -51,7 +53,7 @@ def quantise_early(node: Node, uses: Uses) -> list[Node] | None:
         return graph.emit(node.op, [steps, graph.broadcast(Tensor.constant(zero), x.shape)], x.shape, dtype)
 
     _ahead(graph, ratio[0], uses, quantise)
-    return graph.in_place_of(node) if graph.nodes else None
+    return graph.in_place_of(node)
 
 
 def dequantise_early(node: Node, uses: Uses) -> list[Node] | None:
