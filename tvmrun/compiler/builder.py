@@ -76,9 +76,9 @@ class Builder:
         """Check that a size made from data is a possible dimension, and give it a short name."""
         size = simplify(size)
         self.require(tir.all_of(size >= 0, size <= sizes.LARGEST_DIMENSION), "a size is negative or absurd")
-        if is_static(size):
-            return size
-        symbol = sizes.dimension()
+        return size if is_static(size) else self.define(sizes.dimension(), size)
+
+    def define(self, symbol: Expr, size: Size) -> Expr:
         self.emit_all(Define(symbol, size), [])
         return symbol
 

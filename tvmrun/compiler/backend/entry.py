@@ -60,7 +60,8 @@ class Entry:
         return tir.let(Memory(address, dtype)[0])
 
     def define(self, symbol: Expr, value: Size) -> None:
-        builder.bind(tir.cast(value, "int64"), var=symbol)
+        """By way of a cell, as in `tir.let`."""
+        builder.bind(tir.Local(tir.cast(value, "int64")).value, var=symbol)
 
     def require(self, condition: Expr, message: str) -> None:
         self.faults.append(message)

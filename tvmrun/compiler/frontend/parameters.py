@@ -38,12 +38,17 @@ def by_axis(node: OnnxNode, axes: Sequence[Size], values: Sequence[Size], defaul
     for axis, value in zip(axes, values, strict=True):
         node.graph.require(tir.all_of(axis >= -rank, axis < rank), "an axis is outside the tensor")
         result = [tir.select(axis % rank == at, value, old) for at, old in enumerate(result)]
-    return tuple(result)
+    return tuple(settled(node.graph, value) for value in result)
 
 
 def is_from_shapes(size: Size) -> bool:
     """Whether a size is computed from dimensions alone, and not from a tensor's elements."""
     return all(symbol.name.startswith("dim_") for symbol in sizes.symbols(size))
+
+
+def settled(graph: Builder, size: Size) -> Size:
+    """Simplified; or if it comes from data, named, since the simplifier takes seconds on nests of those."""
+    return sizes.simplify(size) if is_from_shapes(size) else graph.define(sizes.integer(), size)
 
 
 def dimensions(graph: Builder, values: Sequence[Size]) -> Shape:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.frontend.node import Converter, OnnxNode
-from tvmrun.compiler.frontend.parameters import by_axis, dimensions, is_from_shapes, listed
+from tvmrun.compiler.frontend.parameters import by_axis, dimensions, is_from_shapes, listed, settled
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import padding, sizes, tir
 from tvmrun.kernels.sizes import LARGEST_DIMENSION, Size, holds, is_static, maximum, minimum, simplify
@@ -40,7 +40,7 @@ def _split(node: OnnxNode) -> list[Tensor]:
 
 
 def _clamp(value: Size, low: Size, high: Size) -> Size:
-    return simplify(minimum(maximum(value, low), high))
+    return minimum(maximum(value, low), high)
 
 
 def _bound(value: Size, size: Size, low: Size, high: Size) -> Size:
@@ -63,11 +63,12 @@ def _slice(node: OnnxNode) -> Tensor:
     )
     for axis, (start, end, step) in enumerate(bounds):
         graph.require(step != 0, "a step is zero")
-        size, step = x.shape[axis], _clamp(step, -LARGEST_DIMENSION, LARGEST_DIMENSION)
-        back = simplify(tir.select(step < 0, 1, 0))
-        first, last = _bound(start, size, 0, size - back), _bound(end, size, -back, size - back)
+        size, step = x.shape[axis], settled(graph, _clamp(step, -LARGEST_DIMENSION, LARGEST_DIMENSION))
+        back = settled(graph, tir.select(step < 0, 1, 0))
+        first = settled(graph, _bound(start, size, 0, size - back))
+        last = settled(graph, _bound(end, size, -back, size - back))
         span = maximum((last - first) * (1 - 2 * back), 0)
-        count = simplify(sizes.ceil_divide(span, maximum(step, -step, 1)))
+        count = settled(graph, sizes.ceil_divide(span, maximum(step, -step, 1)))
         x = graph.slice(x, axis, first, count if is_from_shapes(count) else graph.as_dimension(count), step)
     return x
 
@@ -85,11 +86,12 @@ def pad(
             if not is_from_shapes(n)
         )
         graph.require(tir.all_of(*sane), "a pad is absurd")
-        front, back = (simplify(maximum(-n, 0)) for n in amounts)
-        excess = simplify(maximum(front + back - x.shape[axis], 0))  # comes off the other end's padding
+        front, back = (settled(graph, maximum(-n, 0)) for n in amounts)
+        # It comes off the other end's padding.
+        excess = settled(graph, maximum(front + back - x.shape[axis], 0))
         graph.require(x.shape[axis] + sum(amounts) >= 0, "it crops more than there is")
         x = graph.slice(x, axis, front, dimensions(graph, [x.shape[axis] - front - back + excess])[0])
-        begins[axis], ends[axis] = (simplify(maximum(n - excess, 0)) for n in amounts)
+        begins[axis], ends[axis] = (settled(graph, maximum(n - excess, 0)) for n in amounts)
     added = [simplify(begin + end) for begin, end in zip(begins, ends, strict=True)]
     if all(holds(amount == 0) for amount in added):
         return x
