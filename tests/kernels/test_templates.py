@@ -28,11 +28,14 @@ seeds = given(st.integers(0, 1 << 30))
 
 def any_knobs(rng, wanted=lambda knobs: True, **fixed):
     def choose(space):
+        choices = {name: [fixed[name]] if name in fixed else x for name, x in space.choices.items()}
+        values = np.random.default_rng(rng.getrandbits(32))
         drawn = (
-            {name: fixed.get(name, rng.choice(values)) for name, values in space.choices.items()}
-            for _ in range(200_000)
+            dict(zip(choices, row, strict=True))
+            for _ in range(200)
+            for row in np.transpose([values.choice(x, 1000) for x in choices.values()]).tolist()
         )
-        return next((knobs for knobs in drawn if space.allows(knobs) and wanted(knobs)), None)
+        return next((x for x in drawn if wanted(x) and space.is_legal(x) and space.allows(x)), None)
 
     return choose
 
