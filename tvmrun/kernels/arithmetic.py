@@ -77,6 +77,7 @@ class Arithmetic:
     effort: ClassVar[int] = 5  # cycles that preparing takes for each vector
     PIECE_BYTES: ClassVar[int] = 1 << 62  # of a panel, that tiles share before they go on
     skips: ClassVar[bool] = False  # whether it passes over zeros, so that its time depends on the data
+    widens: ClassVar[bool] = False  # whether each task widens the weights that it reads
     sums: ClassVar[str | None] = None  # their type, unless it is the weights'
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:

@@ -18,7 +18,7 @@ from tvmrun.kernels.copying import transposed
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.mapping import fill
-from tvmrun.kernels.microkernel import UNROLL, Panel, Tile, drain, lanes_for
+from tvmrun.kernels.microkernel import UNROLL, Lookahead, Panel, Tile, drain, lanes_for
 from tvmrun.kernels.sizes import (
     Expr,
     Size,
@@ -145,6 +145,7 @@ class Product:
         self.lanes = lanes_for(kernel.target, left.layout.dtype)
         self.width = kernel.knobs["vectors"] * self.lanes
         self.packed, self.factors = pack(kernel, right, self.width, self.arithmetic)
+        self.panel_bytes = self.packed.layout.strides[-3] * np.dtype(self.packed.dtype).itemsize
         self.depth, self.columns = left.extent(left.depth), right.extent(right.outer)
         batches, rows = left.extent(left.batch), left.extent(left.outer)
         self.results = quotient(rows, group)
@@ -270,19 +271,13 @@ class Product:
         units = [self._unit(start, at) for at in range(height)]
         self._store(task, vectors, start, self._multiply(task, units, panel))
 
+    def _lookahead(self, task: Task, turn: Size) -> Lookahead | None:
+        return self.blocks.lookahead(task, self.panel_bytes, turn)
+
     def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
-        tiles, panel_bytes = (
-            self.blocks.tiles,
-            self.packed.layout.strides[-3] * np.dtype(memory.dtype).itemsize,
-        )
+        tiles = self.blocks.tiles
         with tir.loop(task.tile_count) as turn:
-            panel = Panel(
-                self.kernel.target,
-                memory,
-                self.width,
-                len(vectors),
-                self.blocks.lookahead(task, panel_bytes, turn),
-            )
+            panel = Panel(self.kernel.target, memory, self.width, len(vectors), self._lookahead(task, turn))
             body = functools.partial(self._tile, task, panel, vectors)
             if is_static(self.units):
                 tiles.visit(task.first_tile + turn, body)

@@ -8,9 +8,11 @@ import numpy as np
 
 from tvmrun.kernels import methods, team_tiling, tiling
 from tvmrun.kernels.arrays import Index, Lanes
+from tvmrun.kernels.compact import Steps
+from tvmrun.kernels.compact_product import CompactProduct
 from tvmrun.kernels.gemm import Operand
 from tvmrun.kernels.kernel import Kernel, Op
-from tvmrun.kernels.knobs import Space
+from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.microkernel import lanes_for
 from tvmrun.kernels.sizes import Size, describe, is_static, product
@@ -46,6 +48,12 @@ def matmul_problem(left: Layout, right: Layout, target: Target, threads: int) ->
     )
 
 
+def _for_one_row_too(problem: tiling.Problem, default: Knobs, compact: tuple[int, ...]) -> Knobs:
+    """A decoder takes a prompt and then one token at a time, which waits for the weights to arrive."""
+    single, rival = replace(problem, rows=1), tiling.default_knobs(replace(problem, arithmetics=compact))
+    return min(default, rival, key=lambda knobs: problem.cost(knobs) * single.cost(knobs))
+
+
 @dataclass(frozen=True, eq=False)
 class MatMul(Op):
     """[*batch, *rows, depth] times [*batch, depth, columns].
@@ -54,6 +62,7 @@ class MatMul(Op):
     """
 
     spread: methods.Spread = "near their mean"
+    steps: Steps | None = None  # if the right operand is made of integers
     takes_epilogue = True
 
     def unit_axes(self, inputs: Sequence[Layout]) -> Mapping[int, int]:
@@ -73,9 +82,12 @@ class MatMul(Op):
         arithmetics = methods.available(
             left.dtype, matrix, problem.depth, target, bits, self.spread, all(map(is_static, left.shape))
         )
-        problem = replace(problem, arithmetics=arithmetics)
+        compact = methods.most_compact(matrix, self.steps, target)
+        problem = replace(problem, arithmetics=arithmetics + compact)
         workload += methods.describe(problem.arithmetics)
         default = tiling.default_knobs(problem)
+        if compact and not all(map(is_static, left.shape)):
+            default = _for_one_row_too(problem, default, compact)
         rivals = functools.partial(tiling.rival_knobs, problem)
         return Space(workload, tiling.CHOICES, default, problem.is_legal, problem.cost, rivals)
 
@@ -94,5 +106,8 @@ class MatMul(Op):
         if kernel.target.teams:
             TeamProduct(kernel, left, right, locate).build()
             return
-        build_product(kernel, left, right, locate)
+        if kernel.knobs["arithmetic"] in methods.COMPACT:
+            CompactProduct(kernel, left, right, locate, self.steps).build()
+        else:
+            build_product(kernel, left, right, locate)
         kernel.name = tiling.kernel_name("matmul", kernel.knobs)

@@ -5,7 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from tvmrun.kernels import compact
 from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_dense
+from tvmrun.kernels.compact import Compact, CompactIntegers, Steps
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.eight_bit import Int8, ShortInt8
 from tvmrun.kernels.exact_bytes import Bytes, ShortSums, SparseBytes, WideBytes
@@ -26,6 +28,7 @@ WIDEST_WEIGHTS = {4: 128, 8: 30, 16: 24}
 WIDEST_IF_CENTRED = 55  # past this, a pair of weights times a byte near 128 saturates in most runs
 
 _SHORT_SUMS = [ShortSums(centred, longest) for centred in (False, True) for longest in WIDEST_WEIGHTS]
+_COMPACT = CompactIntegers("int4"), CompactIntegers("int8"), Compact("bfloat16"), Compact("float16")
 ARITHMETICS = (
     Arithmetic(),
     Paired(),
@@ -41,9 +44,11 @@ ARITHMETICS = (
     SparseBytes(),
     PairedInt16(Pairing(2, rereads=True)),  # for a single pipe that multiplies
     Strassen(),
+    *_COMPACT,
 )
+COMPACT = tuple(map(ARITHMETICS.index, _COMPACT))
 PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE = range(9)
-*SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES, ALL_PAIRED_INT16, STRASSEN = range(SPARSE + 1, len(ARITHMETICS))
+*SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES, ALL_PAIRED_INT16, STRASSEN = range(SPARSE + 1, COMPACT[0])
 _NAMES = {
     PAIRED: " dense",
     INT16: " 16bit",
@@ -121,7 +126,18 @@ def available(
     return (*plain, PAIRED, *itertools.compress(offered, offered.values()))
 
 
+def most_compact(weights: Matrices | None, steps: Steps | None, target: Target) -> tuple[int, ...]:
+    """The smallest form that holds a matrix of floats exactly, if any does."""
+    if weights is None or weights.dtype != np.float32 or weights.shape[1] <= 2 * target.lanes:
+        return ()
+    if not LEAST_DEPTH <= len(weights) <= compact.DEEPEST or len(weights) % compact.LINES_AT_ONCE:
+        return ()
+    forms = (x for x in _COMPACT if x.holds(weights, steps, target))
+    return tuple(map(ARITHMETICS.index, itertools.islice(forms, 1)))
+
+
 def describe(arithmetics: tuple[int, ...]) -> str:
     """For a workload's key, since they decide which knobs are legal."""
     last = max(set(arithmetics) & set(_NAMES), default=PLAIN)
-    return _NAMES.get(last, "") + " rectified" * (SPARSE in arithmetics)
+    forms = "".join(f" {ARITHMETICS[n].label}" for n in arithmetics if n in COMPACT)
+    return _NAMES.get(last, "") + " rectified" * (SPARSE in arithmetics) + forms

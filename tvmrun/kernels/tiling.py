@@ -144,6 +144,10 @@ class Problem:
         rounds = math.ceil(tasks / self.threads) + (0.08 if self.threads > 1 else 0)
         return one_thread * rounds / tasks
 
+    def _widening(self, row_blocks: int) -> float:
+        """Cycles. A single row needs no copy of the weights."""
+        return self.depth * self.columns / self.lanes * (3 * row_blocks if self.rows > 1 else 0.5)
+
     def cost(self, knobs: Knobs) -> float:
         row_blocks, column_blocks = self.blocks(knobs)
         method = ARITHMETICS[knobs["arithmetic"]]
@@ -164,6 +168,7 @@ class Problem:
         # A task that writes a few lines of very many rows defeats the hardware's prefetching.
         scatter = 1 + 0.002 * min(knobs["block"], self.row_tiles(knobs)) * (self.depth < 256)
         cycles = self.arithmetic(knobs) * scatter + self.preparing(knobs, self.scaling(knobs), left)
+        cycles += method.widens * self._widening(row_blocks)
         # Threads that split the columns read the rows that the others wrote.
         if self.threads > 1 and (knobs["by_columns"] or row_blocks < self.threads) and not knobs["shared"]:
             cycles += self.batches * self.rows * self.left_bytes / (4 * CROSSING_RATE)

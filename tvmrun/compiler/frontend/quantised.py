@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import tir
+from tvmrun.kernels.compact import Steps
 from tvmrun.kernels.convolution import FEW_CHANNELS, Convolution
 from tvmrun.kernels.layout import without_repeats
 from tvmrun.kernels.matmul import MatMul
@@ -87,6 +88,12 @@ def permuted(graph: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return Quantised(
         result, *(graph.permute(graph.broadcast(t, x.shape), axes) for t in (x.stored, x.zero, x.scale))
     )
+
+
+def steps_of(weights: Tensor) -> Steps | None:
+    if not isinstance(weights, Quantised) or weights.data is None or weights.rank != 2 or not weights.scale:
+        return None
+    return Steps.of(weights.stored.data, weights.scale.data, weights.zero.data)  # type: ignore[arg-type]
 
 
 def combine(graph: Builder, label: str, apply: Callable[..., object], x: Tensor, y: Tensor) -> Tensor:

@@ -45,6 +45,8 @@ def _scaled(layer: Node | None, factor: NDArray[Any]) -> Node | None:
     """A linear layer with its weights scaled, if that leaves them finite."""
     if layer is None or type(layer.op) not in _LINEAR:
         return None
+    if isinstance(layer.op, MatMul) and layer.op.steps:  # its weights would no longer be compact
+        return None
     position, weight_axis, result_axis = _LINEAR[type(layer.op)]
     weights = layer.inputs[position].data
     if weights is None or weights.dtype.kind != "f" or factor.size != factor.shape[result_axis]:

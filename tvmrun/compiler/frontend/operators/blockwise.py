@@ -7,6 +7,7 @@ from tvmrun.compiler.frontend.operators.contributed import plus
 from tvmrun.compiler.frontend.operators.gathering import gather
 from tvmrun.compiler.frontend.operators.matmul import matmul
 from tvmrun.compiler.frontend.operators.quantization import by_blocks, dequantize
+from tvmrun.compiler.frontend.quantised import permuted
 from tvmrun.compiler.frontend.types import cast, declared_type
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels.sizes import Shape, ceil_divide
@@ -47,11 +48,12 @@ def _parts(node: OnnxNode, position: int, shape: Shape, blocks: Shape) -> list[T
     ]
 
 
-def _floats(node: OnnxNode, parts: list[Tensor], axis: int, block: int) -> Tensor:
+def _floats(node: OnnxNode, parts: list[Tensor], axis: int, block: int, declared: str = "float32") -> Tensor:
     weights, *by_block = parts
     scales, zeros = (by_blocks(node.graph, x, weights, axis, block) for x in by_block)
-    weights = cast(node.graph, weights, scales.dtype)  # since zero points need not be whole
-    return dequantize(node.graph, weights, scales, zeros, declared_type(node[2]))
+    if zeros.dtype.startswith("float"):  # they need not be whole
+        weights = cast(node.graph, weights, scales.dtype)
+    return dequantize(node.graph, weights, scales, zeros, declared)
 
 
 def _product(node: OnnxNode) -> Tensor:
@@ -59,7 +61,7 @@ def _product(node: OnnxNode) -> Tensor:
     if node.optional(4) or node.attribute("weight_prepacked"):
         raise node.refusal("g_idx and weights that are packed for a GPU are not supported")
     weights = _floats(node, _parts(node, 1, (columns, depth), (columns, ceil_divide(depth, block))), 1, block)
-    return plus(node, matmul(node.graph, node[0], node.graph.permute(weights, (1, 0))), 5)
+    return plus(node, matmul(node.graph, node[0], permuted(node.graph, weights, (1, 0))), 5)
 
 
 def _gather(node: OnnxNode) -> Tensor:
@@ -72,7 +74,9 @@ def _gather(node: OnnxNode) -> Tensor:
     shape = (*table.shape[:-1], table.shape[-1] * (8 // _bits(node) if _is_packed(table) else 1))
     parts = [gather(node.graph, x, indices, axis) for x in _parts(node, 0, shape, node[2].shape)]
     block = node.attribute("block_size", 128) or shape[blocked]
-    return _floats(node, parts, blocked + (indices.rank - 1) * (blocked > axis), block)
+    return _floats(
+        node, parts, blocked + (indices.rank - 1) * (blocked > axis), block, declared_type(node[2])
+    )
 
 
 CONVERTERS: dict[str, Converter] = {

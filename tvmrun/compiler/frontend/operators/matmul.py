@@ -4,7 +4,7 @@ import operator
 
 from tvmrun.compiler.builder import Builder
 from tvmrun.compiler.frontend.node import Converter, OnnxNode
-from tvmrun.compiler.frontend.quantised import byte_product, permuted
+from tvmrun.compiler.frontend.quantised import byte_product, permuted, steps_of
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import tir
 from tvmrun.kernels.matmul import MatMul
@@ -24,7 +24,7 @@ def matmul(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
     depth = graph.require_same(a.shape[-1], b.shape[-2], message)
     if b.rank == 2 and (exact := byte_product(graph, MatMul(), a, b, (*a.shape[:-1], b.shape[-1]))):
         return exact
-    batch = graph.common_shape(a.shape[:-2], b.shape[:-2])
+    op, batch = MatMul(steps=steps_of(b)), graph.common_shape(a.shape[:-2], b.shape[:-2])
     a = graph.broadcast(graph.reshape(a, [*a.shape[:-1], depth]), [*batch, a.shape[-2], depth])
     # Trailing batch axes that share one right operand are just more rows.
     own = list(b.shape[:-2])
@@ -32,7 +32,7 @@ def matmul(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
         own.pop()
     kept = batch[: len(batch) - (b.rank - 2) + len(own)] if own else ()
     b = graph.broadcast(graph.reshape(b, [*own, depth, b.shape[-1]]), [*kept, depth, b.shape[-1]])
-    return graph.emit(MatMul(), [a, b], [*a.shape[:-1], b.shape[-1]])
+    return graph.emit(op, [a, b], [*a.shape[:-1], b.shape[-1]])
 
 
 def _scaled(graph: Builder, x: Tensor, factor: float) -> Tensor:

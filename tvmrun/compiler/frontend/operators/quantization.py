@@ -56,11 +56,8 @@ def centred(graph: Builder, x: Tensor, zero: Tensor | None) -> Tensor:
         x, zero = x.unsigned, _shifted(graph, zero, working)
     value = cast(graph, x, working)
     value = value if zero is None else combine(graph, "sub", operator.sub, value, zero)
-    return (
-        Quantised(value, x, zero or Tensor.constant(0, working))
-        if declared_type(x) in ("int8", "uint8")
-        else value
-    )
+    is_bytes = x.dtype in ("int8", "uint8")
+    return Quantised(value, x, zero or Tensor.constant(0, working)) if is_bytes else value
 
 
 def _shifted(graph: Builder, zero: Tensor | None, dtype: str) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 
 from tvmrun.compiler.frontend.node import Converter, OnnxNode
 from tvmrun.compiler.frontend.parameters import dimensions, fixed_axes, is_from_shapes, listed
+from tvmrun.compiler.frontend.quantised import permuted
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import sizes, tir
 from tvmrun.kernels.sizes import Size, is_one, is_static, product
@@ -74,7 +75,7 @@ def _transpose(node: OnnxNode) -> Tensor:
     axes = fixed_axes(node, node.attribute("perm", range(x.rank)[::-1]), x.rank)
     if len(axes) != x.rank:
         raise node.refusal(f"perm does not name all {x.rank} axes")
-    return node.graph.permute(x, axes)
+    return permuted(node.graph, x, axes)
 
 
 def _expand(node: OnnxNode) -> Tensor:
