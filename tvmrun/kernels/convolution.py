@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmrun.kernels import methods, team_tiling, tiling, tir, winograd, winograd_tiling
+from tvmrun.kernels import methods, team_tiling, tiling, tir, winograd_tiling
 from tvmrun.kernels.arrays import Array, Index, Lanes, Memory, all_within
 from tvmrun.kernels.gemm import Operand
 from tvmrun.kernels.kernel import Kernel, Op
@@ -23,6 +23,8 @@ from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import Margins, TeamProduct
 from tvmrun.kernels.window import Window
+from tvmrun.kernels.winograd import Winograd
+from tvmrun.kernels.winograd_exact import ExactWinograd, exact_patches
 from tvmrun.kernels.winograd_form import Form
 
 type Way = tuple[int, ...]  # values of METHOD_KNOBS
@@ -108,10 +110,14 @@ class Convolution(Op):
         form, ways = Form(window, channels, self.pooled), [DIRECT]
         if weights.data is not None and weights.dtype == "float32" and form.applies(target.lanes):
             ways += [(*patch, chunk) for patch in form.patches() for chunk in winograd_tiling.CHUNKS]
+        if of_bytes := image.dtype == "uint8" and matrix is not None and form.applies(target.lanes):
+            ways += [(*patch, 0) for patch in exact_patches(form, matrix)]
 
         def problem(way: Way, output: Sequence[int]) -> tiling.Problem:
             sized, (*patch, chunk) = replace(direct, rows=math.prod(output)), way
-            return sized if way == DIRECT else winograd_tiling.Problem.of(sized, form, output, patch, chunk)
+            if way == DIRECT:
+                return sized
+            return winograd_tiling.Problem.of(sized, form, output, patch, chunk, of_bytes)
 
         problems = {way: [problem(way, output) for output in outputs] for way in ways}
         is_flat = min(*outputs[0][1:][-2:], *form.taps) == 1
@@ -119,7 +125,8 @@ class Convolution(Op):
 
     def build(self, kernel: Kernel) -> None:
         if kernel.knobs.get("patch_rows"):
-            winograd.build(kernel, self.window, self.groups, self.pooled)
+            kind = ExactWinograd if kernel.inputs[0].dtype == "uint8" else Winograd
+            kind(kernel, self.window, self.groups, self.pooled, self.padding).build()
         else:
             self._build_direct(kernel)
 

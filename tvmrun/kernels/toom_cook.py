@@ -1,6 +1,7 @@
 """Winograd's minimal filtering in one dimension: y = A (s * (G g) * (B d)), from evaluation points."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ POINTS = {
     7: (0.375, -0.375, 1, -1, 2, -2),
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
+# Whole points keep a transform of integers exact. With more of them, that of bytes would outgrow 16 bits.
+WHOLE_POINTS = {1: (), 2: (0,), 3: (1, -1), 4: (0, 1, -1), 5: (1, -1, 2, -2), 6: (0, 1, -1, 2, -2)}
 
 
 class Algorithm(NamedTuple):
@@ -29,12 +32,14 @@ class Algorithm(NamedTuple):
     evaluation: NDArray[np.float64]  # G
     scales: NDArray[np.float64]  # s
     input: NDArray[np.float64]  # B
+    multiple: int  # of y, that it gives
 
 
 @functools.cache
-def algorithm(outputs: int, taps: int) -> Algorithm:
+def algorithm(outputs: int, taps: int, whole: bool = False) -> Algorithm:
+    """If `whole`, every coefficient is a whole number."""
     count = outputs + taps - 1
-    points = np.array(POINTS[count], float)
+    points = np.array((WHOLE_POINTS if whole else POINTS)[count], float)
 
     def evaluation(terms: int) -> NDArray[np.float64]:
         return np.vstack([points[:, None] ** np.arange(terms), np.eye(terms)[-1]])
@@ -42,9 +47,12 @@ def algorithm(outputs: int, taps: int) -> Algorithm:
     # Each row of B is the monic polynomial that vanishes at the other points.
     others = [np.delete(points, at) for at in range(count - 1)]
     rows = [np.append(np.atleast_1d(np.poly(roots))[::-1], 0) for roots in others]
-    scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
+    divisors = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)]
     transform = np.array([*rows, np.atleast_1d(np.poly(points))[::-1]])
-    return Algorithm(evaluation(outputs).T, evaluation(taps), 1 / np.array([*scales, 1]), transform)
+    multiple = math.lcm(*map(int, divisors)) if whole else 1
+    output = evaluation(outputs).T * [*[1] * len(points), multiple]
+    scales = np.array([*(multiple / divisor for divisor in divisors), 1])
+    return Algorithm(output, evaluation(taps), scales, transform, multiple)
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:

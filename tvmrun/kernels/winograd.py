@@ -69,12 +69,13 @@ def _separably(
     matrices: Sequence[NDArray[Any]],
     load: Callable[[Size, Size], Expr],
     store: Callable[[Size, list[list[Expr]]], None],
+    dtype: str,
     lanes: int,
     rows_at_once: int = 1,
 ) -> None:
     """Transform each column, then each row. Loops keep the code small; a patch outgrows the registers."""
     (tall, loaded), wide = matrices[0].shape, matrices[1].shape[1]
-    halfway = tir.Locals(tall * wide, "float32", lanes)
+    halfway = tir.Locals(tall * wide, dtype, lanes)
     with tir.loop(wide) as column:
         for row, value in enumerate(
             transform(matrices[0], [tir.let(load(row, column)) for row in range(loaded)])
@@ -91,8 +92,12 @@ def _separably(
         )
 
 
-class _Convolution:
-    def __init__(self, kernel: Kernel, window: Window, groups: int, pooled: bool) -> None:
+class Winograd:
+    """Of floats. The two types are those of a transformed input and of a product."""
+
+    patch_type = product_type = "float32"
+
+    def __init__(self, kernel: Kernel, window: Window, groups: int, pooled: bool, padding: int) -> None:
         self.kernel, self.groups, self.shrink = kernel, groups, 2 if pooled else 1
         (self.image, weights), (self.output,) = kernel.inputs, kernel.outputs
         assert weights.layout.data is not None
@@ -100,7 +105,8 @@ class _Convolution:
         self.width = kernel.knobs["vectors"] * self.lanes
         self.patch = kernel.knobs["patch_rows"], kernel.knobs["patch_columns"]
         self.form = form = Form(window, weights.shape[1], pooled)
-        self.algorithms = list(map(algorithm, self.patch, form.taps, strict=True))
+        whole = self.image.dtype == "uint8"
+        self.algorithms = [algorithm(*sizes, whole) for sizes in zip(self.patch, form.taps, strict=True)]
         self.spans = [len(each.input) for each in self.algorithms]
         self.points = math.prod(self.spans)
         self.filters, self.depth = weights.shape[0] // groups, form.depth
@@ -126,7 +132,7 @@ class _Convolution:
         self.product_line = self.sweep * self.width
         self.product_line += SKEW * (self.product_line % 256 == 0)
         self.product_pitch = self.points * self.product_line + SKEW
-        self.zeros = kernel.constant(np.zeros(self.line, np.float32))
+        self.margin = kernel.constant(np.full(form.run, padding, self.image.dtype))
         # The input as [batch, *space], with each pixel's run dense.
         if form.strides == (1, 1) and self.image.layout.is_unit_stride(1):
             axes, self.begins = (0, *range(2, self.image.layout.rank)), window.begins
@@ -139,7 +145,7 @@ class _Convolution:
         kernel.name = tiling.kernel_name(name, kernel.knobs) + "+maxpool" * pooled
 
     def _pixels(self, group: Size, patch: Size, segment: Sequence[Size]) -> tir.Locals:
-        """The address of each pixel that one segment of a patch reads, or else of zeros."""
+        """The address of each pixel that one segment of a patch reads, or else of padding."""
         form, (batch, *cell) = self.form, map(tir.let, unravel(patch, self.grid))
         steps = zip(cell[:-2], form.window.strides, strict=False)
         corner = [*(at * stride for at, stride in steps), *form.corner(cell[-2:], self.patch)]
@@ -154,12 +160,22 @@ class _Convolution:
             pixels[row * self.spans[1] + column] = tir.select(
                 all_within(pixel, self.sizes[1:]),
                 self.image.memory.address_of(offset),
-                self.zeros.memory.address_of(0),
+                self.margin.memory.address_of(0),
             )
         return pixels
 
-    def _transform_segment(self, pixels: tir.Locals, first: Size, destination: Memory) -> None:
-        def transform(channels: Any) -> None:
+    def _for_channels(self, body: Callable[[Any], None]) -> None:
+        for_lanes(self.form.run, self.lanes, body)
+
+    def _results(self, values: list[Expr]) -> list[Expr]:
+        """From what the transform of the products gives."""
+        return values
+
+    def _transform_segment(self, pixels: tir.Locals, first: Size, words: Memory) -> None:
+        destination = Memory(words.address_of(0), self.patch_type)
+        pitch = self.chunk * 4 // np.dtype(self.patch_type).itemsize
+
+        def transform(channels: Lanes) -> None:
             def store(row: Size, values: list[list[Expr]]) -> None:
                 whole = replace(channels, valid=None) + first
                 if self.late:
@@ -168,17 +184,18 @@ class _Convolution:
                     point = row * self.spans[1] + column
                     if self.late:
                         value = value * tir.spread(self.late.scales.memory[point], self.lanes)
-                    destination[whole + point * self.chunk] = value
+                    destination[whole + point * pitch] = value
 
             def load(row: Size, column: Size) -> Expr:
-                pixel = Memory(pixels[row * self.spans[1] + column])
+                pixel = Memory(pixels[row * self.spans[1] + column], self.image.dtype)
                 ahead = PATCHES_AHEAD * self.patch[1] * self.form.dilations[1] * self.strides[-1]
                 tir.prefetch(pixel.address_of(channels.start + ahead))
-                return pixel[channels]
+                return tir.cast(pixel[channels], self.patch_type)
 
-            _separably(transform_input, [each.input for each in self.algorithms], load, store, self.lanes)
+            matrices = [each.input for each in self.algorithms]
+            _separably(transform_input, matrices, load, store, self.patch_type, channels.count)
 
-        for_lanes(self.form.run, self.lanes, transform)
+        self._for_channels(transform)
 
     def _transform_patches(self, group: Size, first: Size, count: Size, destination: Memory) -> None:
         with tir.loop(count) as at:
@@ -218,14 +235,15 @@ class _Convolution:
             with tir.when(whole[0] or y < tall):
                 for column in columns:
                     self.output.prefetch([*front, y, column + PATCHES_AHEAD * steps[1] * across])
-                store_run(self.output, lambda at: [*front, y, left + at * across], by_phase, inside)
+                store_run(
+                    self.output, lambda at: [*front, y, left + at * across], self._results(by_phase), inside
+                )
 
         def load(row: Size, column: Size) -> Expr:
             return products[Lanes((row * self.spans[1] + column) * self.product_line, self.lanes)]
 
-        _separably(
-            transform_output, [each.output for each in self.algorithms], load, store, self.lanes, self.shrink
-        )
+        matrices = [each.output for each in self.algorithms]
+        _separably(transform_output, matrices, load, store, self.product_type, self.lanes, self.shrink)
 
     def _multiply_tile(
         self, task: Task, turn: Size, number: Size, point: Size, weights: Panel, products: Memory
@@ -244,7 +262,7 @@ class _Convolution:
             for row, values in enumerate(self.arithmetic.multiply(depth, rows, weights)):
                 for vector, value in enumerate(values):
                     cell = Lanes(row * self.product_pitch + vector * self.lanes, self.lanes)
-                    results[cell] = results[cell] + value if self.late else value
+                    results[cell] = results[cell] + value if self.late else tir.cast(value, results.dtype)
 
         self.blocks.tiles.visit(task.first_tile + turn, compute)
 
@@ -294,12 +312,8 @@ class _Convolution:
             self.groups * product(self.grid) * self.points * self.line * (self.filters + 8), self.lanes
         )
         with self.blocks.stage(work, Preparation(self._transform_patches, self.pitch)) as task:
-            products = self.kernel.scratch(self.blocks.most_rows * self.product_pitch)
+            products = self.kernel.scratch(self.blocks.most_rows * self.product_pitch, self.product_type)
             sweeps = Split(task.panels[0], self.sweep)
             with tir.loop(sweeps.count) as sweep:
                 count, first = sweeps.span(sweep)
                 self._complete(task._replace(panels=(count, task.panels[1] + first)), products)
-
-
-def build(kernel: Kernel, window: Window, groups: int, pooled: bool) -> None:
-    _Convolution(kernel, window, groups, pooled).build()

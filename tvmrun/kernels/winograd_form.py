@@ -7,7 +7,7 @@ interleaved lattices.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,13 +51,13 @@ class Form:
             and all(dilation == 1 or (stride == 1 and not self.pooled) for stride, dilation in steps)
         )
 
-    def patches(self) -> list[tuple[int, int]]:
-        """The rows and columns of output that one patch may give."""
+    def patches(self, counts: Collection[int] = POINTS) -> list[tuple[int, int]]:
+        """The rows and columns of output that one patch may give, with so many points a side."""
         tall, wide = (
             [
                 n
                 for n in range(1, 8)
-                if n + taps - 1 in POINTS and (n % 2 == 0 if self.pooled else taps > 1 or n == 1)
+                if n + taps - 1 in counts and (n % 2 == 0 if self.pooled else taps > 1 or n == 1)
             ]
             for taps in self.taps
         )

@@ -8,7 +8,7 @@ from typing import Self
 from tvmrun.kernels import tiling
 from tvmrun.kernels.blocks import LARGEST_SCRATCH
 from tvmrun.kernels.knobs import Knobs
-from tvmrun.kernels.methods import ALL_PAIRED_INT16, INT16, PAIRED, PAIRED_INT16, PLAIN
+from tvmrun.kernels.methods import ALL_PAIRED_INT16, INT16, PAIRED, PAIRED_INT16, PLAIN, WIDE_BYTES
 from tvmrun.kernels.winograd_form import Form
 
 # The depth of a panel whose weights are transformed at a time; 0 if all are when compiling.
@@ -45,14 +45,22 @@ class Problem(tiling.Problem):
         output: Sequence[int],
         patch: Sequence[int],
         chunk: int,
+        of_bytes: bool,
     ) -> Self:
         points = math.prod(n + taps - 1 for n, taps in zip(patch, form.taps, strict=True))
         patches, depth = math.prod(form.grid(output[0], output[1:], patch)), form.depth
         copied = direct.batches * direct.rows * form.run * (max(form.strides) > 1)
         copy_cycles = copied * (0.8 if form.run >= direct.lanes * math.prod(form.strides) else 2)
         accurate = tuple(n for n in direct.arithmetics if points <= MOST_POINTS.get(n, 0))
-        arithmetics = (PLAIN,) if chunk else accurate
-        sizes = (direct.batches * points, patches, direct.columns, depth, direct.lanes, 4 * depth)
+        arithmetics = (WIDE_BYTES,) if of_bytes else (PLAIN,) if chunk else accurate
+        sizes = (
+            direct.batches * points,
+            patches,
+            direct.columns,
+            depth,
+            direct.lanes,
+            depth * (2 if of_bytes else 4),
+        )
         taps = math.prod(form.taps)
         return cls(
             direct.target,
@@ -75,7 +83,7 @@ class Problem(tiling.Problem):
         return min(at_once, knobs["panels"], self.panels(knobs))
 
     def _patch_bytes(self, knobs: Knobs) -> int:
-        return 4 * self.points * (self.depth + self._sweep(knobs) * knobs["vectors"] * self.lanes)
+        return self.points * (self.left_bytes + 4 * self._sweep(knobs) * knobs["vectors"] * self.lanes)
 
     def _block_bytes(self, knobs: Knobs) -> float:
         return self._patch_bytes(knobs) * self.rows / max(self.blocks(knobs)[0], 1)
@@ -119,7 +127,9 @@ class Problem(tiling.Problem):
         room, weights = self.target.l2_bytes * 0.6, self.weight_bytes(knobs)
         per_vector = 1.6 + self.points / 40
         transformed, patches = self.batches * self.rows * self.left_bytes, self.batches * self.rows
-        inward = patches * (math.ceil(self.depth / self.lanes) + 2) * per_vector + self.scaling(knobs)
+        inward = patches * (math.ceil(self.left_bytes / 4 / self.lanes) + 2) * per_vector + self.scaling(
+            knobs
+        )
         transforms = (
             self.preparing(knobs, inward, transformed) + patches * self.columns / self.lanes * per_vector
         )

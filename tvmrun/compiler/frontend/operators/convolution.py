@@ -54,15 +54,16 @@ def convolve(
 
 
 def _suits_bytes(x: Tensor, weights: Tensor, window: Window, groups: int, target: Target) -> bool:
-    """Without a dot product of bytes, Winograd's method on floats beats a direct product of integers.
+    """Without a dot product of bytes, a direct product of integers loses to Winograd's method on floats.
 
-    On few pixels it gains too little to beat short sums.
+    On few pixels that gains too little to beat short sums, and a short filter can take it in integers.
     """
     pixels = product([x.shape[0], *x.shape[2:]])
     is_small = is_static(pixels) and pixels <= FEW_PIXELS and spread_of(x) in ("often zero", "near zero")
     is_direct = max(window.taps) == 1 or max(window.strides) > 1 or is_small
-    direct = is_direct and weights.shape[1] >= FEW_CHANNELS
-    return groups == 1 and (weights.dtype == "int32" or direct or has_dot_products(target))
+    is_short = max(window.taps) <= 3 and target.machine == "x86_64" and target.integer_share == 1
+    gains = (is_direct or is_short) and weights.shape[1] >= FEW_CHANNELS
+    return groups == 1 and (weights.dtype == "int32" or gains or has_dot_products(target))
 
 
 def _widen_groups(weights: Tensor, groups: int, lanes: int) -> tuple[Tensor, int]:
