@@ -129,3 +129,9 @@ def test_parts_are_quantised_before_they_are_joined(outputs):
     )
     kernels = assert_agrees(model, (integers("uint8", 3, 21), random(3, 5)), tolerance=0)
     assert any(kernel.startswith("relu+div+quantize") for kernel in kernels) == ("joined" not in outputs)
+
+
+def test_a_chain_of_views_may_be_longer_than_pythons_stack():
+    chain = " ".join(f"t{n + 1} = Transpose(t{n})" for n in range(1201))
+    body = f"t0 = DequantizeLinear(q, sx, zx)  {chain}  y = QuantizeLinear(t1201, sx, zx)"
+    assert_agrees(make_model(body, "uint8[9, 20] q", **steps()), integers("uint8", 9, 20), tolerance=0)

@@ -11,6 +11,7 @@ from tvmrun.compiler.graph import Node, Tensor, Uses
 from tvmrun.compiler.passes.fold_requantisation import labelled, quantised_ratio
 from tvmrun.kernels.views import Concat, Permute, Reshape, Slice
 
+REACH = 100  # steps in a chain; it bounds the recursion
 WIDEST_SCALE = 2.0**100  # within it and its reciprocal, n * scale / scale rounds to n
 
 
@@ -18,19 +19,23 @@ def _is_moved(node: Node | None) -> bool:
     return bool(node and isinstance(node.op, Reshape | Permute | Concat))
 
 
-def _ahead(graph: Builder, x: Tensor, uses: Uses, convert: Callable[[Tensor], Tensor]) -> Tensor:
+def _ahead(
+    graph: Builder, x: Tensor, uses: Uses, convert: Callable[[Tensor], Tensor], reach: int = REACH
+) -> Tensor:
     """`convert(x)`, done before the steps that only move all the elements, and for no other reader."""
-    if not (node := uses.sole_producer(x)) or not _is_moved(node):
+    if not reach or not (node := uses.sole_producer(x)) or not _is_moved(node):
         return convert(x)
-    parts = [_ahead(graph, each, uses, convert) for each in node.inputs]
+    parts = [_ahead(graph, each, uses, convert, reach - 1) for each in node.inputs]
     return graph.emit(node.op, parts, x.shape)
 
 
-def _integers_of(graph: Builder, x: Tensor, uses: Uses, dtype: str, steps: list[object]) -> Tensor | None:
+def _integers_of(
+    graph: Builder, x: Tensor, uses: Uses, dtype: str, steps: list[object], reach: int = REACH
+) -> Tensor | None:
     """Those that `x` was made from, if their zero point and scale are `steps`."""
     node = uses.producers.get(x)
-    if node and isinstance(node.op, Reshape | Permute | Slice):
-        whole = _integers_of(graph, node.inputs[0], uses, dtype, steps)
+    if reach and node and isinstance(node.op, Reshape | Permute | Slice):
+        whole = _integers_of(graph, node.inputs[0], uses, dtype, steps, reach - 1)
         return whole and graph.emit(node.op, [whole], x.shape)
     found = labelled(node, "dequantize")
     return found[0] if found and found[0].dtype == dtype and [*map(uses.scalar, found[1:])] == steps else None
