@@ -187,9 +187,9 @@ def test_narrow_groups_are_joined_to_fill_each_variants_vectors(tmp_path):
 
 @pytest.mark.parametrize(("extensions", "dtype"), [((), "float32"), (("avxvnni",), "int32")])
 def test_the_target_decides_whether_a_quantised_convolution_sums_bytes(tmp_path, extensions, dtype):
-    text = """(uint8[1, 8, 16, 16] x) => (float[1, 8, 14, 14] y) {
+    text = """(uint8[1, 8, 16, 16] x) => (float[1, 8, 12, 12] y) {
         image = DequantizeLinear(x, s)  weights = DequantizeLinear(w, s)  y = Conv(image, weights) }"""
-    source = save_model(tmp_path / "bytes.onnx", text, w=np.int8(random(8, 8, 3, 3) * 9), s=np.float32(0.1))
+    source = save_model(tmp_path / "bytes.onnx", text, w=np.int8(random(8, 8, 5, 5) * 9), s=np.float32(0.1))
     job = Job(source, target=replace(TARGETS["x86-64-v3"], extensions=extensions), portable=True)
     (convolution,) = (x for x in nodes_of(job.imported().function) if x.op.name.startswith("conv"))
     assert convolution.inputs[1].dtype == dtype

@@ -214,7 +214,7 @@ def bytes_at_the_limit(weights, runs, centre, values):
 
 
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
-@pytest.mark.parametrize("number", methods.SHORT_SUMS)
+@pytest.mark.parametrize("number", [*methods.SHORT_SUMS, methods.SAFE_PAIRS])
 @pytest.mark.parametrize(("depth", "normal"), [(32, (0, 45)), (148, (0, 45)), (652, (0, 45)), (64, (20, 3))])
 def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target, number, depth, normal):
     values = np.random.default_rng(depth)

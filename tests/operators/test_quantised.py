@@ -1,5 +1,7 @@
 """QDQ graphs on the integer kernels, against onnxruntime running each node as written."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,19 @@ def test_short_sums_are_for_images_that_are_mostly_near_zero(body, step, zero, k
     assert any(name.startswith(kernel) for name in kernels)
 
 
+@pytest.mark.parametrize(
+    ("taps", "kernel"), [(3, r"winograd\dx\d int16"), (5, r"winograd\dx\d\+"), (1, "conv int8")]
+)
+def test_without_vnni_only_a_long_filter_is_left_to_floats(taps, kernel):
+    """The weights are spread too widely for any run but a pair."""
+    body = """image = DequantizeLinear(x, sx)  weights = DequantizeLinear(w, sw)
+        sums = Conv(image, weights)  y = QuantizeLinear(sums, sy, zy)"""
+    scales = {"sx": np.float32(0.02), "sw": np.float32(0.01), "sy": np.float32(0.9), "zy": np.uint8(128)}
+    model = make_model(body, "uint8[1, 72, 24, 24] x", w=integers("int8", 96, 72, taps, taps), **scales)
+    x = np.uint8(np.abs(random(1, 72, 24, 24) * 40).clip(0, 255))
+    assert any(re.match(kernel, name) for name in assert_within_a_step(model, runnable("x86-64-v2"), x=x))
+
+
 @pytest.mark.parametrize(("zero", "folds"), [(np.uint8(131), True), (np.uint16(60_000), False)])
 def test_a_sum_is_rescaled_at_once_unless_large_offsets_would_cancel(zero, folds):
     model = make_model(
@@ -123,4 +138,4 @@ def test_a_zero_point_found_at_run_time_surrounds_the_image(channels, pads):
     weights = {"w": integers("uint8", 19, channels, 3, 3), "middle": np.uint8(120)}
     model = make_model(body, f"float[N, {channels}, H, W] x", **weights)
     kernels = assert_agrees(model, random(2, channels, 9, 7), np.abs(random(1, channels, 3, 12)))
-    assert any(kernel.startswith("conv int") for kernel in kernels)
+    assert any(re.match(r"(conv|winograd\dx\d) int", kernel) for kernel in kernels)

@@ -1,6 +1,7 @@
 """Exact products of a quantised tensor: in a dot product of bytes, widened, or in short sums."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from tvmrun.kernels import tir
 from tvmrun.kernels.arithmetic import Matrices, Reader
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.dot_products import add_byte_pairs, add_products, byte_of, halves_of, words_of
-from tvmrun.kernels.integer import Integer, SparseHalves
+from tvmrun.kernels.integer import Integer, SparseHalves, spare_registers
 from tvmrun.kernels.microkernel import Loader, Panel
 from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, round_up
@@ -100,8 +101,20 @@ class ShortSums(Bytes):
         fixed = 1.7 + self.centred  # each run's cost, in words
         return min(3.2, 4 * target.integer_share) * self.longest / (self.longest + fixed)
 
+    def row_cycles(self, vectors: float) -> float:
+        """Fewer runs than fill a vector take no less time to measure."""
+        return super().row_cycles(vectors) + 5 * max(vectors / 4, self.longest)
+
     def row_words(self, depth: int, lanes: int) -> int:
         return int(round_up(Runs.of(depth, self.longest).last + self.centred, lanes))
+
+    def _squares_of_weights(self, weights: Matrices) -> Matrices:
+        """Over each sum in 16 bits. The axes are those of `Runs.grouped`."""
+        return np.asarray(np.square(weights).sum((1, 3)))
+
+    def _squares_of_row(self, squares: Sequence[Expr]) -> Expr:
+        """The note, from those of the even and the odd bytes of each word in turn."""
+        return _in_worse_half(functools.partial(tir.intrinsic, "uadd.sat"), squares)
 
     def encode(self, matrices: Matrices) -> tuple[Matrices, None]:
         """Each run ends with its limits, and if `centred` its sums; the panel then ends with theirs."""
@@ -109,7 +122,7 @@ class ShortSums(Bytes):
         runs = Runs.of(depth, self.longest)
         weights = runs.grouped(matrices.reshape(-1, 4, columns))
         signs = np.maximum(weights, 0), np.maximum(-weights, 0)
-        squares = [np.square(sign).sum((1, 3)) for sign in signs]
+        squares = list(map(self._squares_of_weights, signs))
         if self.centred:
             limits = _limit(LARGEST_SUM**2, np.add(*squares))
             limits |= _limit(LARGEST_SUM, np.maximum(*(sign.sum(3) for sign in signs))) << 16
@@ -137,7 +150,7 @@ class ShortSums(Bytes):
             loaded = [tir.let(tir.select(inside, words[word], padding)) for word, inside in runs.slices(at)]
             values = [tir.let(halves_of(byte_of(word, odd, "uint16"))) for word in loaded for odd in range(2)]
             offsets = (tir.let(value - centres) for value in values)
-            note = _in_worse_half(functools.partial(tir.intrinsic, "uadd.sat"), (x * x for x in offsets))
+            note = self._squares_of_row([x * x for x in offsets])
             words[at + runs.notes] = note | (_in_worse_half(tirx.Max, values) << 16) if self.centred else note
 
         read(take)
@@ -184,6 +197,46 @@ class ShortSums(Bytes):
             with tir.loop(totals.runs.length) as word:
                 left, right = totals.operands(run, word)
                 tile.combine(add, bytes_of(left, odd, "uint16"), bytes_of(right, odd, "int16"))
+        totals.add(tile, operator.add)
+
+
+@dataclass(frozen=True)
+class SafePairs(ShortSums):
+    """Only the two products that one instruction adds are summed in 16 bits. Far more runs pass that test.
+
+    A note is half the greatest squared length of a pair, which always fits.
+    """
+
+    centred: bool = False
+    longest: int = 16
+
+    def speed(self, target: Target) -> float:
+        """Marked up a little against skipping zeros, whose gain is less sure."""
+        return 2.2 * target.integer_share
+
+    def fits(self, target: Target, rows: int, vectors: int) -> bool:
+        """Adding the halves takes one register more."""
+        return spare_registers(target, rows, vectors) >= 1
+
+    def _squares_of_weights(self, weights: Matrices) -> Matrices:
+        return np.asarray(2 * np.square(weights).sum(3))
+
+    def _squares_of_row(self, squares: Sequence[Expr]) -> Expr:
+        one = tir.like(squares[0], 1)
+        halves = (
+            (even >> one) + (odd >> one) + one for even, odd in itertools.batched(squares, 2, strict=True)
+        )
+        return _in_worse_half(tirx.Max, halves)
+
+    def _add_short(self, totals: Totals, run: Size) -> None:
+        tile, target = totals.new_tile(), totals.panel.target
+        zeros, ones = (tir.constant(x, "int32", tile.lanes) for x in (0, 0x10001))
+
+        def add(total: Expr, *pair: Expr) -> Expr:
+            return add_products(target, 2, total, add_byte_pairs(target, zeros, *pair), ones)
+
+        for word in range(totals.runs.length):
+            tile.combine(add, *totals.operands(run, word))
         totals.add(tile, operator.add)
 
 

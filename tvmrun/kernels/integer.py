@@ -25,7 +25,7 @@ from tvmrun.kernels.sizes import Expr, Size, quotient
 from tvmrun.kernels.target import Target
 
 
-def _spare_registers(target: Target, rows: int, vectors: int) -> int:
+def spare_registers(target: Target, rows: int, vectors: int) -> int:
     """Beside the sums, the shorter operand whole, one element of the longer, and one product."""
     return target.registers - (rows * vectors + min(rows, vectors) + 2)
 
@@ -41,7 +41,7 @@ class Integer(Arithmetic):
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         """On AVX2 without VNNI, halves are bound by the number of instructions, and rereading takes fewer."""
         may_reread = self.parts == 2 and target.lanes == 8 and not has_dot_products(target)
-        return _spare_registers(target, rows, vectors) >= 0 or (
+        return spare_registers(target, rows, vectors) >= 0 or (
             may_reread and rows * vectors + 4 <= target.registers
         )
 
@@ -58,7 +58,7 @@ class Integer(Arithmetic):
         """Where registers are short, each row reads a line from memory again, but for its first vector."""
         words, target = [Memory(row.address_of(0), "int32") for row in rows], tile.panel.target
         add = functools.partial(add_products, target, self.parts)
-        rereads = _spare_registers(target, tile.rows, tile.vectors) < 0
+        rereads = spare_registers(target, tile.rows, tile.vectors) < 0
         lines_at = tile.lines_by_row(rereads)
 
         def step(k: Size, _: int) -> None:
@@ -221,7 +221,7 @@ class SparseHalves(Sparse, Integer):
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         """Interleaving takes a pair of vectors, and one register more."""
-        return vectors % 2 == 0 and _spare_registers(target, rows, vectors) >= 1
+        return vectors % 2 == 0 and spare_registers(target, rows, vectors) >= 1
 
     def speed(self, target: Target) -> float:
         """The low tiles that skip most fall short of the dense product's peak."""

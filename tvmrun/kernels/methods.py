@@ -10,7 +10,7 @@ from tvmrun.kernels.arithmetic import Arithmetic, Matrices, Paired, Sparse, is_d
 from tvmrun.kernels.compact import Compact, CompactIntegers, Steps
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.eight_bit import Int8, ShortInt8
-from tvmrun.kernels.exact_bytes import Bytes, ShortSums, SparseBytes, WideBytes
+from tvmrun.kernels.exact_bytes import Bytes, SafePairs, ShortSums, SparseBytes, WideBytes
 from tvmrun.kernels.integer import Int16, PairedInt16, SparseInt16
 from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.pairing import Pairing
@@ -25,7 +25,9 @@ LEAST_DEPTH = 32  # below this, preparing a row never pays
 LEAST_FOR_STRASSEN = 192  # of the depth; below it, adding up the seven products costs what they save
 # By words in a run of short sums, the root mean square of weights up to which most runs stay safe.
 WIDEST_WEIGHTS = {4: 128, 8: 30, 16: 24}
-WIDEST_IF_CENTRED = 55  # past this, a pair of weights times a byte near 128 saturates in most runs
+# For any length. A pair of weights times a byte near 128 soon saturates, and a ReLU leaves more large values
+# than a smooth activation does.
+WIDEST_BY_SPREAD = {"near their mean": 55, "often zero": 37, "near zero": 128}
 
 _SHORT_SUMS = [ShortSums(centred, longest) for centred in (False, True) for longest in WIDEST_WEIGHTS]
 _COMPACT = CompactIntegers("int4"), CompactIntegers("int8"), Compact("bfloat16"), Compact("float16")
@@ -45,7 +47,9 @@ ARITHMETICS = (
     PairedInt16(Pairing(2, rereads=True)),  # for a single pipe that multiplies
     Strassen(),
     *_COMPACT,
+    SafePairs(),
 )
+SAFE_PAIRS = ARITHMETICS.index(SafePairs())
 COMPACT = tuple(map(ARITHMETICS.index, _COMPACT))
 PLAIN, PAIRED, PAIRED_INT16, INT16, INT8, WIDE_BYTES, BYTES, SHORT_INT8, SPARSE = range(9)
 *SHORT_SUMS, SPARSE_INT16, SPARSE_BYTES, ALL_PAIRED_INT16, STRASSEN = range(SPARSE + 1, COMPACT[0])
@@ -76,13 +80,15 @@ def _for_bytes(weights: Matrices, channels: int, target: Target, spread: Spread)
     if target.machine != "x86_64" or len(weights) < LEAST_DEPTH:
         return (WIDE_BYTES,)
     widened = (WIDE_BYTES, SPARSE_BYTES) if _may_skip(weights, channels, spread) else (WIDE_BYTES,)
-    if not are_bytes or spread in ("zero or anywhere", "anywhere"):
+    if not are_bytes or spread not in WIDEST_BY_SPREAD:
         return widened
     width, centred = np.sqrt(np.square(weights).mean()), spread == "near their mean"
-    if centred and width > WIDEST_IF_CENTRED:
-        return widened
-    suited = (x for x in _SHORT_SUMS if x.centred == centred and width <= WIDEST_WEIGHTS[x.longest])
-    return (*widened, *map(ARITHMETICS.index, suited))
+    suited = (
+        x
+        for x in _SHORT_SUMS
+        if x.centred == centred and width <= min(WIDEST_WEIGHTS[x.longest], WIDEST_BY_SPREAD[spread])
+    )
+    return (*widened, *map(ARITHMETICS.index, suited), *[SAFE_PAIRS] * (not centred))
 
 
 def available(
