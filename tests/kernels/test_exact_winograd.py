@@ -69,6 +69,19 @@ def test_the_largest_weights_and_sums_that_a_patch_allows(side):
         check(images[:, None].repeat(channels, 1), weights, window, choose)
 
 
+def test_knobs_that_suit_only_another_layer_of_the_workload_are_passed_over():
+    """The tuner gives the same knobs to all."""
+    x, seen = np.full((1, 64, 24, 24), 255, "uint8"), {}
+
+    def choose(space):
+        return seen.setdefault(space.workload, any_knobs(randomness.Random(0), **largest)(space))
+
+    largest = {"patch_rows": 4, "patch_columns": 4}
+    for size in (200, 255):
+        check(x, np.full((32, 64, 3, 3), size, "int32"), SQUARE, choose)
+    assert len(seen) == 1
+
+
 def test_no_transform_of_bytes_outgrows_16_bits():
     sizes = [
         (n, taps) for n, taps in itertools.product(range(1, 7), repeat=2) if n + taps - 1 in WHOLE_POINTS

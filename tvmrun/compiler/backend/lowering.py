@@ -204,6 +204,8 @@ class Lowering:
             session.spaces[key] = op.space(layouts, session.codegen.target, session.threads, key[1])
         space = session.spaces[key]
         chosen = self._choose(space) if space else None
+        if space and chosen and not space.allows(chosen):  # layers of one workload differ in their weights
+            chosen = None
         knobs = (chosen or space.default) if space else {}
         kept = session.kernels.get(first, [])
         kernel = next((k for k in kept if k.knobs == knobs), None)
