@@ -1,6 +1,6 @@
 """Float weights that a model holds in fewer bits are stored so, and widened as they are read.
 
-Widening gives back exactly the floats that a plain product would have read, so the results are the same.
+Widening gives back exactly the floats that a plain product would have read.
 """
 
 import itertools

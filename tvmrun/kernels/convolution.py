@@ -108,9 +108,10 @@ class Convolution(Op):
             is_open=is_open,
         )
         form, ways = Form(window, channels, self.pooled), [DIRECT]
-        if weights.data is not None and weights.dtype == "float32" and form.applies(target.lanes):
+        applies, of_bytes = form.applies(target.lanes), image.dtype == "uint8"
+        if applies and weights.data is not None and weights.dtype == "float32":
             ways += [(*patch, chunk) for patch in form.patches() for chunk in winograd_tiling.CHUNKS]
-        if of_bytes := image.dtype == "uint8" and matrix is not None and form.applies(target.lanes):
+        elif applies and of_bytes and matrix is not None:
             ways += [(*patch, 0) for patch in exact_patches(form, matrix)]
 
         def problem(way: Way, output: Sequence[int]) -> tiling.Problem:

@@ -15,7 +15,7 @@ from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.microkernel import lanes_for
-from tvmrun.kernels.sizes import Size, describe, is_static, product
+from tvmrun.kernels.sizes import Size, describe, estimate, is_static, product
 from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import TeamProduct
@@ -48,10 +48,11 @@ def matmul_problem(left: Layout, right: Layout, target: Target, threads: int) ->
     )
 
 
-def _for_one_row_too(problem: tiling.Problem, default: Knobs, compact: tuple[int, ...]) -> Knobs:
+def _default(problem: tiling.Problem, fewest_rows: int, compact: tuple[int, ...]) -> Knobs:
     """A decoder takes a prompt and then one token at a time, which waits for the weights to arrive."""
-    single, rival = replace(problem, rows=1), tiling.default_knobs(replace(problem, arithmetics=compact))
-    return min(default, rival, key=lambda knobs: problem.cost(knobs) * single.cost(knobs))
+    short = replace(problem, rows=fewest_rows)
+    rivals = (replace(problem, arithmetics=some) for some in (problem.arithmetics, compact) if some)
+    return min(map(tiling.default_knobs, rivals), key=lambda knobs: problem.cost(knobs) * short.cost(knobs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,9 +86,7 @@ class MatMul(Op):
         compact = methods.most_compact(matrix, self.steps, target)
         problem = replace(problem, arithmetics=arithmetics + compact)
         workload += methods.describe(problem.arithmetics)
-        default = tiling.default_knobs(problem)
-        if compact and not all(map(is_static, left.shape)):
-            default = _for_one_row_too(problem, default, compact)
+        default = _default(problem, estimate(_sizes(left, right)[1], 1), compact)
         rivals = functools.partial(tiling.rival_knobs, problem)
         return Space(workload, tiling.CHOICES, default, problem.is_legal, problem.cost, rivals)
 

@@ -235,9 +235,8 @@ class Winograd:
             with tir.when(whole[0] or y < tall):
                 for column in columns:
                     self.output.prefetch([*front, y, column + PATCHES_AHEAD * steps[1] * across])
-                store_run(
-                    self.output, lambda at: [*front, y, left + at * across], self._results(by_phase), inside
-                )
+                results = self._results(by_phase)
+                store_run(self.output, lambda at: [*front, y, left + at * across], results, inside)
 
         def load(row: Size, column: Size) -> Expr:
             return products[Lanes((row * self.spans[1] + column) * self.product_line, self.lanes)]

@@ -53,14 +53,8 @@ class Problem(tiling.Problem):
         copy_cycles = copied * (0.8 if form.run >= direct.lanes * math.prod(form.strides) else 2)
         accurate = tuple(n for n in direct.arithmetics if points <= MOST_POINTS.get(n, 0))
         arithmetics = (WIDE_BYTES,) if of_bytes else (PLAIN,) if chunk else accurate
-        sizes = (
-            direct.batches * points,
-            patches,
-            direct.columns,
-            depth,
-            direct.lanes,
-            depth * (2 if of_bytes else 4),
-        )
+        row_bytes = depth * (2 if of_bytes else 4)
+        sizes = (direct.batches * points, patches, direct.columns, depth, direct.lanes, row_bytes)
         taps = math.prod(form.taps)
         return cls(
             direct.target,
@@ -127,9 +121,8 @@ class Problem(tiling.Problem):
         room, weights = self.target.l2_bytes * 0.6, self.weight_bytes(knobs)
         per_vector = 1.6 + self.points / 40
         transformed, patches = self.batches * self.rows * self.left_bytes, self.batches * self.rows
-        inward = patches * (math.ceil(self.left_bytes / 4 / self.lanes) + 2) * per_vector + self.scaling(
-            knobs
-        )
+        vectors = math.ceil(self.left_bytes / (4 * self.lanes))
+        inward = patches * (vectors + 2) * per_vector + self.scaling(knobs)
         transforms = (
             self.preparing(knobs, inward, transformed) + patches * self.columns / self.lanes * per_vector
         )
