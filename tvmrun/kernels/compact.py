@@ -73,8 +73,8 @@ class Compact(Arithmetic):
         return f"from {self.dtype}"
 
     def widths(self, target: Target, depth: int) -> tuple[int, ...]:
-        """With fewer sums, a single row would wait on their latency."""
-        return 3, 4
+        """With fewer, a single row would wait on its sums' latency; with more, tiles are too low."""
+        return (3,)
 
     def holds(self, matrix: Matrices, steps: Steps | None, target: Target) -> bool:
         if self.dtype == "float16" and target.machine == "x86_64" and "f16c" not in target.features:
