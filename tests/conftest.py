@@ -1,3 +1,4 @@
+import gc
 from itertools import chain
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 import tvmrun
 from tests.models import save_classifier
 from tvmrun.runtime.settings import VARIABLES
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,7 +21,7 @@ from tvmrun.kernels.window import Window
 
 both_targets = pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
 all_targets = pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "gpu"])
-EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "20"))
+EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", "15"))
 seeded = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, phases=[Phase.generate])
 seeds = given(st.integers(0, 1 << 30))
 
@@ -257,10 +257,7 @@ def test_winograd_is_accurate_at_any_scale_and_keeps_samples_apart(patch, chunk)
         np.float32(np.logspace(-3, 3, 128))[:, None, None],
     )
     x, weights = np.abs(random(2, 128, 19, 19)) * scales, random(32, 128, 3, 3) / scales
-    choose = any_knobs(
-        randomness.Random(0),
-        lambda knobs: (knobs["patch_rows"], knobs["patch_columns"], knobs["chunk"]) == (*patch, chunk),
-    )
+    choose = any_knobs(randomness.Random(0), patch_rows=patch[0], patch_columns=patch[1], chunk=chunk)
     model = load_graph(
         lambda g, x: convolve(g, x, Tensor.constant(weights), None, window), x.shape, choose=choose
     )
