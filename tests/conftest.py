@@ -1,4 +1,3 @@
-import gc
 from itertools import chain
 
 import pytest
@@ -6,10 +5,6 @@ import pytest
 import tvmrun
 from tests.models import save_classifier
 from tvmrun.runtime.settings import VARIABLES
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 @pytest.fixture(autouse=True, scope="session")
