@@ -107,6 +107,11 @@ def add_products(target: Target, parts: int, total: Expr, *pair: Expr) -> Expr:
     return add_products_of_halves(total, *pair)
 
 
+def add_halves(target: Target, total: Expr, halves: Expr) -> Expr:
+    """To each word, its two signed halves."""
+    return add_products(target, 2, total, halves, tir.like(total, 0x10001))
+
+
 def add_byte_pairs(target: Target, total: Expr, left: Expr, right: Expr) -> Expr:
     """To each half of a word, the products of its two bytes. Their sum must fit; the total may wrap."""
     if native := _native(_OF_BYTES, target, tir.lanes_of(total)):

@@ -14,7 +14,7 @@ from tvm import tirx
 from tvmrun.kernels import tir
 from tvmrun.kernels.arithmetic import Matrices, Reader
 from tvmrun.kernels.arrays import Lanes, Memory
-from tvmrun.kernels.dot_products import add_byte_pairs, add_products, byte_of, halves_of, words_of
+from tvmrun.kernels.dot_products import add_byte_pairs, add_halves, add_products, byte_of, halves_of, words_of
 from tvmrun.kernels.integer import Integer, SparseHalves, spare_registers
 from tvmrun.kernels.microkernel import Loader, Panel
 from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
@@ -230,10 +230,9 @@ class SafePairs(ShortSums):
 
     def _add_short(self, totals: Totals, run: Size) -> None:
         tile, target = totals.new_tile(), totals.panel.target
-        zeros, ones = (tir.constant(x, "int32", tile.lanes) for x in (0, 0x10001))
 
         def add(total: Expr, *pair: Expr) -> Expr:
-            return add_products(target, 2, total, add_byte_pairs(target, zeros, *pair), ones)
+            return add_halves(target, total, add_byte_pairs(target, tir.like(total, 0), *pair))
 
         for word in range(totals.runs.length):
             tile.combine(add, *totals.operands(run, word))

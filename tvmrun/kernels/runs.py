@@ -4,6 +4,7 @@ Its product of bytes does twice the work of the 16-bit one, but into 16-bit sums
 By Cauchy and Schwarz, no sum of a run passes the Euclidean length of its bytes times that of its weights.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from tvmrun.kernels import instructions, tir
 from tvmrun.kernels.arithmetic import Matrices
 from tvmrun.kernels.arrays import Lanes, Memory, for_lanes
-from tvmrun.kernels.dot_products import add_products
+from tvmrun.kernels.dot_products import add_halves
 from tvmrun.kernels.microkernel import Loader, MultiplyAdd, Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide
 
@@ -90,8 +91,7 @@ class Totals:
         """Sum a run in the halves of `tile`, and add them."""
         for word in range(self.runs.length):
             tile.combine(add_pairs, *self.operands(run, word))
-        ones = tir.constant(0x10001, "int32", tile.lanes)
-        self.add(tile, lambda total, halves: add_products(self.panel.target, 2, total, halves, ones))
+        self.add(tile, functools.partial(add_halves, self.panel.target))
 
     def sweep(self, add_run: Callable[[Size], None], first: Callable[[int, int], Expr]) -> list[list[Expr]]:
         """The totals by row and vector, from their `first` values."""
