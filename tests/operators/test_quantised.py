@@ -133,9 +133,11 @@ def test_halves_round_to_even_before_the_zero_point_and_extremes_saturate(zero):
 
 @pytest.mark.parametrize("channels", [3, 16])
 @pytest.mark.parametrize("pads", ["0, 0, 0, 0", "2, 1, 0, 1"])
-def test_a_zero_point_found_at_run_time_surrounds_the_image(channels, pads):
-    body = f"q, step, zero = DynamicQuantizeLinear(x)  y = ConvInteger<pads = [{pads}]>(q, w, zero, middle)"
+@pytest.mark.parametrize(("stride", "expected"), [(2, "conv int"), (1, r"(conv|winograd\dx\d) int")])
+def test_a_zero_point_found_at_run_time_surrounds_the_image(channels, pads, stride, expected):
+    body = f"""q, step, zero = DynamicQuantizeLinear(x)
+        y = ConvInteger<pads = [{pads}], strides = [{stride}, 1]>(q, w, zero, middle)"""
     weights = {"w": integers("uint8", 19, channels, 3, 3), "middle": np.uint8(120)}
     model = make_model(body, f"float[N, {channels}, H, W] x", **weights)
     kernels = assert_agrees(model, random(2, channels, 9, 7), np.abs(random(1, channels, 3, 12)))
-    assert any(re.match(r"(conv|winograd\dx\d) int", kernel) for kernel in kernels)
+    assert any(re.match(expected, kernel) for kernel in kernels)
