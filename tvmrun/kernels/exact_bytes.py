@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
-from tvmrun.kernels import tir
+from tvmrun.kernels import math, tir
 from tvmrun.kernels.arithmetic import Matrices, Reader
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.dot_products import add_byte_pairs, add_halves, add_products, byte_of, halves_of, words_of
@@ -86,9 +86,9 @@ class ShortSums(Bytes):
     do, since a quantised tensor's range is set by its rare large values.
 
     The halves of a note are the run's squared length, and if `centred` its largest byte.
-    A `centred` row is measured from its mean, whose negative fills both halves of its last word. Its sums
-    start at minus the mean's share and may wrap on the way, so the largest byte must show that no single
-    pair saturates.
+    A `centred` row is measured from its mean. Its sums may wrap on the way, so the largest byte must show
+    that no single pair saturates; to keep that small, the bytes of each sum are stored less their least.
+    After the notes come these least bytes less the mean, from whose share the sums start, and then the mean.
     """
 
     centred: bool
@@ -106,7 +106,8 @@ class ShortSums(Bytes):
         return super().row_cycles(vectors) + 5 * max(vectors / 4, self.longest)
 
     def row_words(self, depth: int, lanes: int) -> int:
-        return int(round_up(Runs.of(depth, self.longest).last + self.centred, lanes))
+        runs = Runs.of(depth, self.longest)
+        return int(round_up(runs.last + self.centred * (runs.number + 1), lanes))
 
     def _squares_of_weights(self, weights: Matrices) -> Matrices:
         """Over each sum in 16 bits. The axes are those of `Runs.grouped`."""
@@ -151,23 +152,29 @@ class ShortSums(Bytes):
             values = [tir.let(halves_of(byte_of(word, odd, "uint16"))) for word in loaded for odd in range(2)]
             offsets = (tir.let(value - centres) for value in values)
             note = self._squares_of_row([x * x for x in offsets])
-            words[at + runs.notes] = note | (_in_worse_half(tirx.Max, values) << 16) if self.centred else note
+            if self.centred:
+                least = tir.let(functools.reduce(tirx.Min, values))
+                for (word, _), value in zip(runs.slices(at), loaded, strict=True):
+                    words[word] = words_of(halves_of(value) - least * tir.like(least, 0x101))
+                words[at + runs.last] = words_of(math.subtract(least, centres))
+                note |= _in_worse_half(tirx.Max, [functools.reduce(tirx.Max, values) - least]) << 16
+            words[at + runs.notes] = note
 
         read(take)
         centre = tir.constant(0, "int32")
         if self.centred:
             centre = tir.let(tirx.truncdiv(tir.fold_lanes(tirx.Add, total.value) + depth // 2, depth))
-            words[runs.last] = ((0 - centre) & 0xFFFF) | (0 - centre) * (1 << 16)
+            words[runs.last + runs.number] = centre
         runs.for_lanes(lanes, measure)
 
     def multiply(self, depth: int, rows: Sequence[Memory], panel: Panel) -> list[list[Expr]]:
         runs = Runs.of(depth, self.longest)
         totals = Totals(runs, rows, panel, closing=1 + self.centred)
         notes = _greatest_notes(totals, panel.target.lanes)
-        centres, sums = totals.elements(runs.last), totals.line(runs.number)
+        centres, sums = totals.elements(runs.last + runs.number), totals.line(runs.number)
 
         def first(row: int, vector: int) -> Expr:
-            return (0 - (centres(row) >> 16)) * tir.reinterpret(sums(vector), "int32") if self.centred else 0
+            return centres(row) * tir.reinterpret(sums(vector), "int32") if self.centred else 0
 
         def add_run(run: Size) -> None:
             tir.either(
@@ -241,7 +248,7 @@ class SafePairs(ShortSums):
 
 def _shares(totals: Totals, run: Size) -> tuple[Loader, Loader]:
     """The factors of what a centred run starts from."""
-    return totals.elements(totals.runs.last), totals.line(run, totals.runs.length + 1)
+    return totals.elements(totals.runs.last + run), totals.line(run, totals.runs.length + 1)
 
 
 def _greatest_notes(totals: Totals, lanes: int) -> Memory:
