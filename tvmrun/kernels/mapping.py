@@ -134,7 +134,9 @@ def fill_elementwise(kernel: Kernel, output: Array, apply: Callable[..., Expr], 
     def element(index: Index) -> Expr:
         return apply(*(tir.let(array[index]) for array in inputs))
 
-    _walk(kernel, output, groups, element, _lanes(kernel, output) if groups else 1, 1, longest_run)
+    # Narrowing several registers together takes fewer shuffles.
+    width = 4 if output.dtype == "uint8" else 1
+    _walk(kernel, output, groups, element, _lanes(kernel, output) * width if groups else 1, 1, longest_run)
 
 
 @dataclass(frozen=True, eq=False)
