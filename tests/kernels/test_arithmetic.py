@@ -213,25 +213,41 @@ def bytes_at_the_limit(weights, runs, centre, values):
     return np.uint8(rows.clip(0, 255))
 
 
+def load_byte_product(monkeypatch, weights, target, number):
+    depth, columns = weights.shape
+    monkeypatch.setattr(methods, "available", lambda *_: (methods.WIDE_BYTES, number))
+
+    def build(graph, x):
+        return graph.emit(MatMul(), [x, Tensor.constant(weights)], [x.shape[0], columns], "int32")
+
+    choose = any_knobs(randomness.Random(depth + number), arithmetic=number)
+    return load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
+
+
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("number", [*methods.SHORT_SUMS, methods.SAFE_PAIRS])
 @pytest.mark.parametrize(("depth", "normal"), [(32, (0, 45)), (148, (0, 45)), (652, (0, 45)), (64, (20, 3))])
 def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target, number, depth, normal):
     values = np.random.default_rng(depth)
     weights = np.int32(values.normal(*normal, (depth, 21)).clip(-128, 127))
-    monkeypatch.setattr(methods, "available", lambda *_: (methods.WIDE_BYTES, number))
-
-    def build(graph, x):
-        return graph.emit(MatMul(), [x, Tensor.constant(weights)], [x.shape[0], 21], "int32")
-
-    choose = any_knobs(randomness.Random(depth + number), arithmetic=number)
-    model = load_graph(build, (("n", depth), "uint8"), target=runnable(target), choose=choose)
+    model = load_byte_product(monkeypatch, weights, target, number)
     runs = Runs.of(depth, methods.ARITHMETICS[number].longest).number
     extremes = values.choice(np.uint8([0, 255, 255]), (50, depth))
-    level = np.arange(256, dtype="u1").repeat(depth).reshape(-1, depth)  # only a pair can be too large
+    level = np.arange(256, dtype="u1").repeat(depth).reshape(-1, depth)
     for x in (
         *(bytes_at_the_limit(weights, runs, centre, values) for centre in (0, 100, 230)),
         extremes,
         level,
     ):
+        np.testing.assert_array_equal(model(x), x @ weights)
+
+
+@pytest.mark.parametrize("number", [n for n in methods.SHORT_SUMS if methods.ARITHMETICS[n].centred])
+def test_a_pair_never_saturates_in_a_run_that_is_close_to_its_mean(monkeypatch, number):
+    """One low byte in a level row leaves the others of its run large, though their sum would fit."""
+    weights = np.zeros((256, 9), "int32")
+    weights[:2], weights[254:] = 100, -100
+    model = load_byte_product(monkeypatch, weights, "x86-64-v3", number)
+    for level in range(120, 256, 5):
+        x = np.uint8(level * (1 - np.eye(256)))
         np.testing.assert_array_equal(model(x), x @ weights)
