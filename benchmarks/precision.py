@@ -18,7 +18,7 @@ from tvmrun.files import atomic_write
 from tvmrun.host import cpu
 
 MODELS = ("resnet18", "resnet50", "mobilenetv2", "minilm")
-SAMPLES = 16
+SEEN, UNSEEN = 16, 128
 BOUNDS = (1e-3, 1e-2, 5e-2)
 BUILDS = {
     **{f"tvmrun {name}": {"precision": name} for name in ("fp32", "16bit", "int8")},
@@ -63,8 +63,8 @@ def artifacts(name, feeds, folder):
 
 
 def measure(name, folder, seconds):
-    """For each contestant: milliseconds, the worst error, and the share of top-1 results kept."""
-    seen, unseen = samples.lots(name, SAMPLES)
+    """For each contestant: milliseconds, the worst error, the share of top-1 results kept, the mean error."""
+    seen, unseen = samples.lots(name, SEEN)[0], samples.lots(name, UNSEEN)[1]
     source, quantised, feed = models.get(name), quantised_file(name, seen, folder), unseen[0]
     runners = {
         title: functools.partial(tvmrun.load(path, threads=1).run, None)
@@ -81,10 +81,14 @@ def measure(name, folder, seconds):
     results = {}
     for title, run in runners.items():
         pairs = [(run(feed), wanted) for feed, wanted in zip(unseen, expected, strict=True)]
-        error = max(peers.relative_difference(*pair) for pair in pairs)
+        errors = [peers.relative_difference(*pair) for pair in pairs]
         top1 = np.mean([ours[0].argmax(-1) == theirs[0].argmax(-1) for ours, theirs in pairs])
-        results[title] = (1e3 * statistics.median(times[title]), error, top1)
+        results[title] = (1e3 * statistics.median(times[title]), max(errors), top1, statistics.mean(errors))
     return results
+
+
+def listed(ratios):
+    return ", ".join(f"{ratio:.2f}x" for ratio in ratios)
 
 
 def report(results):
@@ -97,10 +101,14 @@ def report(results):
     for label, (ours, rivals) in RATIOS.items():
         if set(rivals) <= set(titles):
             ratios = [min(each[rival][0] for rival in rivals) / each[ours][0] for each in results.values()]
-            listed = ", ".join(f"{ratio:.2f}x" for ratio in ratios)
-            lines.append(
-                f"- Speed of {label}: geometric mean **{statistics.geometric_mean(ratios):.2f}x** ({listed})."
-            )
+            mean = statistics.geometric_mean(ratios)
+            line = f"- Speed of {label}: geometric mean **{mean:.2f}x** ({listed(ratios)})."
+            if not rivals[0].startswith("tvmrun"):
+                shares = (
+                    each[ours][3] / min(each[rival][3] for rival in rivals) for each in results.values()
+                )
+                line += f" Mean error over the closer peer's: {listed(shares)}."
+            lines.append(line)
     header = ["", *(models.CATALOGUE[name].title for name in results)]
     return "\n\n".join([markdown.table(header, rows), "\n".join(lines)])
 
@@ -111,7 +119,7 @@ def draw(results, path):
     figure = Figure((10, 7), layout="constrained")
     panels = figure.subplots(2, 2, sharex=True).flat
     for panel, (name, each) in zip(panels, results.items(), strict=False):
-        for number, (title, (milliseconds, error, _)) in enumerate(each.items()):
+        for number, (title, (milliseconds, error, *_)) in enumerate(each.items()):
             marker = "D" if "file" in title else "o" if title.startswith("tvmrun") else "s"
             speed = each["OpenVINO fp32"][0] / milliseconds
             panel.semilogx(error, speed, marker, color="k" if number == 10 else None, label=title, alpha=0.8)

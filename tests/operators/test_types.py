@@ -92,6 +92,14 @@ def test_dynamic_quantisation():
     assert_agrees(model, random(7, 33), np.abs(random(2, 33)), np.zeros((1, 33), "float32"))
 
 
+@pytest.mark.parametrize("shape", ["3, 300, 101", "N, S, 101"])
+def test_dynamic_quantisation_of_many_rows(shape):
+    model = make_model("y, scale, zero = DynamicQuantizeLinear(x)", f"float[{shape}] x", "y scale zero")
+    x = random(3, 300, 101)
+    x[0, -1, -1], x[-1, 0, 0] = -7, 9
+    assert_agrees(model, x, -x)
+
+
 def test_weights_are_dequantised_while_compiling():
     body = """q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
         w = DequantizeLinear<axis = 1>(stored, scales)  y = MatMul(d, w)"""
