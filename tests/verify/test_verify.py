@@ -9,6 +9,7 @@ import pytest
 import tvmrun
 from tests.models import random, save_model
 from tvmrun import artifact
+from tvmrun.cli.inspect import describe_check
 from tvmrun.compiler.frontend.importer import import_model
 from tvmrun.compiler.verify import check, feeds, verify, worker
 
@@ -117,6 +118,7 @@ def test_a_last_bit_that_changes_the_answer_is_not_a_fault(tmp_path, result, dec
         *pair(tmp_path, text, "exact", "rounded", **weights), {"x": np.ones(8, "float32")}
     )
     assert (outcome["status"], outcome["reference"]) == ("passed", "onnxruntime, layer by layer")
+    assert "the model magnifies rounding errors" in describe_check(outcome)
 
 
 def test_a_last_bit_of_huge_logits_that_only_the_fused_build_has_is_not_a_fault(tmp_path):

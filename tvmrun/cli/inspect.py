@@ -14,6 +14,8 @@ def describe_check(check: Mapping[str, Any]) -> str:
         text = f"unchecked ({check.get('reason') or 'compile with --sample X.npz to check it'})"
     else:
         text = f"within {check.get('error', 0):.1e} of {check.get('reference')}"
+        if reason := check.get("reason"):
+            text += f" ({reason})"
         if skipped := check.get("unchecked_targets"):
             text += f", but unchecked for {', '.join(skipped)}"
     if loss := check.get("loss"):
