@@ -94,7 +94,8 @@ def test_dynamic_quantisation():
 
 @pytest.mark.parametrize("shape", ["3, 300, 101", "N, S, 101"])
 def test_dynamic_quantisation_of_many_rows(shape):
-    model = make_model("y, scale, zero = DynamicQuantizeLinear(x)", f"float[{shape}] x", "y scale zero")
+    body = "y, scale, zero = DynamicQuantizeLinear(x)  most = ReduceMax(x)"
+    model = make_model(body, f"float[{shape}] x", "y scale zero most")
     x = random(3, 300, 101)
     x[0, -1, -1], x[-1, 0, 0] = -7, 9
     assert_agrees(model, x, -x)

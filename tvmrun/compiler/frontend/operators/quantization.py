@@ -16,7 +16,6 @@ from tvmrun.compiler.frontend.types import cast, declare, declared_type, type_na
 from tvmrun.compiler.frontend.window import read_window
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import math, sizes, tir
-from tvmrun.kernels.mapping import TASK_ELEMENTS
 from tvmrun.kernels.sizes import Expr, is_one
 
 
@@ -120,15 +119,10 @@ def _dequantize(node: OnnxNode) -> Tensor:
     return dequantize(node.graph, node[0], scale, _parameter(node, 2), declared)
 
 
-def _extreme(graph: Builder, x: Tensor, largest: bool) -> Tensor:
-    """Of each row first if there is enough to share, since threads share only rows."""
-    if x.rank > 1 and not is_one(x.shape[-2]) and sizes.estimate(x.size) > 4 * TASK_ELEMENTS:
-        x = reduce_extreme(graph, x, [axis for axis in range(x.rank) if axis != x.rank - 2], largest)
-    return graph.reshape(reduce_extreme(graph, x, range(x.rank), largest), [])
-
-
 def dynamic_quantize(graph: Builder, x: Tensor) -> list[Tensor]:
-    low, high = (_extreme(graph, x, largest) for largest in (False, True))
+    low, high = (
+        graph.reshape(reduce_extreme(graph, x, range(x.rank), largest), []) for largest in (False, True)
+    )
 
     def step(least: Expr, most: Expr) -> Expr:
         span = tir.let(math.at_least(most, 0) - math.at_most(least, 0))

@@ -13,6 +13,7 @@ from tvmrun.compiler.frontend.parameters import fixed_axes, listed
 from tvmrun.compiler.frontend.types import cast
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import math, sizes, tir
+from tvmrun.kernels.mapping import TASK_ELEMENTS
 from tvmrun.kernels.reductions import LONGEST_SEARCHED, ArgExtreme, LogSoftmax, Reduce, Softmax, extreme
 from tvmrun.kernels.sizes import Expr, Shape
 
@@ -52,6 +53,9 @@ def _product(graph: Builder, x: Tensor, axes: Axes) -> Tensor:
 def reduce_extreme(graph: Builder, x: Tensor, axes: Axes, largest: bool) -> Tensor:
     if x.dtype == "bool":
         return cast(graph, reduce_extreme(graph, cast(graph, x, "uint8"), axes, largest), "bool")
+    has_rows = len(axes) == x.rank > 1 and not sizes.is_one(x.shape[-2])
+    if has_rows and sizes.estimate(x.size) > 4 * TASK_ELEMENTS:  # threads share only rows
+        x = reduce_extreme(graph, x, [axis for axis in axes if axis != x.rank - 2], largest)
     label, combine = ("max", math.maximum) if largest else ("min", math.minimum)
     return graph.emit(
         Reduce(tuple(axes), label, combine, extreme(x.dtype, not largest), _same), [x], _kept(x, axes)
