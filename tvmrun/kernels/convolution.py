@@ -16,7 +16,7 @@ from tvmrun.kernels.gemm import Operand
 from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, channels_last
-from tvmrun.kernels.mapping import fill
+from tvmrun.kernels.mapping import fill, width_for
 from tvmrun.kernels.microkernel import lanes_for
 from tvmrun.kernels.sizes import Expr, Size, describe, estimate, is_static, is_zero, unravel, unwrap
 from tvmrun.kernels.sparse import build_product
@@ -230,7 +230,7 @@ def padded_copy(kernel: Kernel, image: Array, window: Window, padding: int) -> A
     shape = (*image.shape[:2], *window.padded(image.shape[2:]))
     padded = kernel.workspace(shape, image.dtype, image.layout.order)
     element = functools.partial(_padded_element, image, window, padding)
-    fill(kernel, padded, element, range(image.layout.rank), width=4 if image.dtype == "uint8" else 1)
+    fill(kernel, padded, element, range(image.layout.rank), width=width_for(image.dtype))
     return padded
 
 

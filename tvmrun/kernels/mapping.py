@@ -88,6 +88,11 @@ def _lanes(kernel: Kernel, output: Array) -> int:
     return max(kernel.target.lanes * 4 // max(np.dtype(output.dtype).itemsize, 4), 1)
 
 
+def width_for(dtype: str) -> int:
+    """The registers of 32-bit lanes to take together: for bytes, as many as fill one when narrowed."""
+    return 4 if dtype == "uint8" else 1
+
+
 def fill(
     kernel: Kernel,
     output: Array,
@@ -134,9 +139,8 @@ def fill_elementwise(kernel: Kernel, output: Array, apply: Callable[..., Expr], 
     def element(index: Index) -> Expr:
         return apply(*(tir.let(array[index]) for array in inputs))
 
-    # Narrowing several registers together takes fewer shuffles.
-    width = 4 if output.dtype == "uint8" else 1
-    _walk(kernel, output, groups, element, _lanes(kernel, output) * width if groups else 1, 1, longest_run)
+    lanes = _lanes(kernel, output) * width_for(output.dtype) if groups else 1
+    _walk(kernel, output, groups, element, lanes, 1, longest_run)
 
 
 @dataclass(frozen=True, eq=False)
