@@ -92,11 +92,13 @@ def test_dynamic_quantisation():
     assert_agrees(model, random(7, 33), np.abs(random(2, 33)), np.zeros((1, 33), "float32"))
 
 
-@pytest.mark.parametrize("shape", ["3, 300, 101", "N, S, 101"])
-def test_dynamic_quantisation_of_many_rows(shape):
+@pytest.mark.parametrize(
+    ("shape", "length"), [("3, 300", 101), ("3, 300", 131), ("N, S", 101), ("N, S", 131)]
+)
+def test_dynamic_quantisation_of_many_rows(shape, length):
     body = "y, scale, zero = DynamicQuantizeLinear(x)  most = ReduceMax(x)"
-    model = make_model(body, f"float[{shape}] x", "y scale zero most")
-    x = random(3, 300, 101)
+    model = make_model(body, f"float[{shape}, {length}] x", "y scale zero most")
+    x = random(3, 300, length)
     x[0, -1, -1], x[-1, 0, 0] = -7, 9
     assert_agrees(model, x, -x)
 

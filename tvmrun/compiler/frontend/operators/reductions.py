@@ -20,6 +20,8 @@ from tvmrun.kernels.sizes import Expr, Shape
 type Axes = Sequence[int]
 type Reduction = Callable[[Builder, Tensor, Axes], Tensor]  # which keeps the rank
 
+SHORTEST_SHARED_ROW = 128  # below this, folding each row's lanes costs more than a second thread saves
+
 
 def _same(value: Expr) -> Expr:
     return value
@@ -50,11 +52,17 @@ def _product(graph: Builder, x: Tensor, axes: Axes) -> Tensor:
     return graph.emit(Reduce(tuple(axes), "product", operator.mul, 1, _same), [x], _kept(x, axes))
 
 
+def _has_rows_to_share(x: Tensor) -> bool:
+    """Threads share only rows, so a reduction of all of a large tensor does better to take those first."""
+    if x.rank < 2 or sizes.is_one(x.shape[-2]) or not sizes.is_static(x.shape[-1]):
+        return False
+    return bool(x.shape[-1] >= SHORTEST_SHARED_ROW and sizes.estimate(x.size) > 4 * TASK_ELEMENTS)
+
+
 def reduce_extreme(graph: Builder, x: Tensor, axes: Axes, largest: bool) -> Tensor:
     if x.dtype == "bool":
         return cast(graph, reduce_extreme(graph, cast(graph, x, "uint8"), axes, largest), "bool")
-    has_rows = len(axes) == x.rank > 1 and not sizes.is_one(x.shape[-2])
-    if has_rows and sizes.estimate(x.size) > 4 * TASK_ELEMENTS:  # threads share only rows
+    if len(axes) == x.rank and _has_rows_to_share(x):
         x = reduce_extreme(graph, x, [axis for axis in axes if axis != x.rank - 2], largest)
     label, combine = ("max", math.maximum) if largest else ("min", math.minimum)
     return graph.emit(
