@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tvmrun
 from tests.graphs import load_graph, runnable
-from tests.kernels.test_arithmetic import target_for
 from tests.kernels.test_templates import (
     any_image,
     any_knobs,
@@ -87,20 +87,35 @@ def test_any_share_of_zeros_gives_the_exact_sums_and_no_nan_is_lost(target, dept
         np.testing.assert_array_equal(model(x), x @ weights)
 
 
-@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4+vnni"])
+def load_rounded(target, weights):
+    (depth, columns), op = weights.shape, MatMul("often zero")
+    rng, number = randomness.Random(depth), methods.SPARSE_INT16
+    return load_sparse(rng, runnable(target), op, ("n", depth), weights, lambda x: [x[0], columns], number)
+
+
+@both_targets
 @pytest.mark.parametrize(("depth", "columns"), [(32, 17), (520, 75), (2056, 130)])
-def test_in_16_bits_any_share_of_zeros_gives_the_results_of_skipping_none(target, depth, columns):
-    rng, weights, target = randomness.Random(depth), random(depth, columns), target_for(target)
-    sparse, dense = (
-        load_sparse(
-            rng, target, MatMul("often zero"), ("n", depth), weights, lambda x: [x[0], columns], number
-        )
-        for number in (methods.SPARSE_INT16, methods.INT16)
-    )
+def test_in_16_bits_any_share_of_zeros_is_more_accurate_than_bfloat16(target, depth, columns):
+    model = load_rounded(target, weights := random(depth, columns))
     for rows, kept in [(1, 0.5), (29, 0), (29, 0.02), (29, 0.5), (200, 1)]:
         x = random(rows, depth) * (np.random.default_rng(0).random((rows, depth)) < kept)
-        x[rows // 2, -1], x[rows // 3, 0] = (np.nan, np.inf) if rows > 1 else (-3, 1)
-        np.testing.assert_array_equal(sparse(x), dense(x))
+        exact, coarse = x.astype("f8") @ weights, np.float32(bfloat16(x)) @ np.float32(bfloat16(weights))
+        assert np.linalg.norm(model(x) - exact) <= 0.6 * np.linalg.norm(coarse - exact)
+
+
+@both_targets
+def test_in_16_bits_each_row_is_accurate_by_itself_and_no_sum_overflows(target):
+    channels, columns = np.float32(np.logspace(-3, 3, 520)), np.float32(np.logspace(-4, 4, 75))
+    signs = np.sign(random(520, 75))
+    weights = signs / channels[:, None] * columns
+    x = np.float32([*np.maximum(random(8, 520), 0), *signs.T, *-signs.T, *np.eye(520)])
+    x[:5] *= np.float32([1e-25, 1e-6, 1e6, 1e25, 0])[:, None]
+    x[5, 7], x[6, -1] = np.nan, np.inf
+    x *= channels
+    actual, expected = load_rounded(target, weights)(x), x.astype("f8") @ weights
+    for row in {*range(len(x))} - {5, 6}:
+        assert_close(actual[row] / columns, np.float32(expected[row] / columns), 2e-3)
+    assert not np.isfinite(actual[5:7]).any()
 
 
 @pytest.mark.parametrize(

@@ -192,9 +192,9 @@ class Sparse(Arithmetic):
         return 2.5 * vectors + 8
 
 
-def reader(source: Memory, depth: int, lanes: int) -> Reader:
+def reader(source: Memory, depth: Size, lanes: int, whole: bool = False) -> Reader:
     """For a dense row."""
-    return lambda take: for_lanes(depth, lanes, lambda at: take(at, source[at]))
+    return lambda take: for_lanes(depth, lanes, lambda at: take(at, source[at]), whole=whole)
 
 
 def _multiply_add(total: Expr, left: Expr, right: Expr) -> Expr:

@@ -18,8 +18,9 @@ from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout, Order, channels_last
 from tvmrun.kernels.mapping import fill, width_for
 from tvmrun.kernels.microkernel import lanes_for
+from tvmrun.kernels.products import build_product
+from tvmrun.kernels.rounded import RoundedConvolution
 from tvmrun.kernels.sizes import Expr, Size, describe, estimate, is_static, is_zero, unravel, unwrap
-from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import Margins, TeamProduct
 from tvmrun.kernels.window import Window
@@ -134,10 +135,14 @@ class Convolution(Op):
     def _build_direct(self, kernel: Kernel) -> None:
         """An implicit matrix product: each output pixel is a row, and its window is the depth."""
         (image, weights), (output,), window = kernel.inputs, kernel.outputs, self.window
-        margins = None
-        if image.dtype == "uint8" and weights.shape[1] == 4:
+        margins, is_padded = None, not all(map(is_zero, (*window.begins, *window.ends)))
+        lists = kernel.knobs.get("arithmetic") == methods.SPARSE_INT16 and (is_padded or max(window.taps) > 1)
+        if lists:
+            shape = (*image.shape[:2], *window.padded(image.shape[2:]))
+            image = Array(Layout.dense(shape, image.dtype, channels_last(len(shape))))
+        elif image.dtype == "uint8" and weights.shape[1] == 4:
             image = _copy_in_words(kernel, image, window, self.padding)
-        elif not all(map(is_zero, (*window.begins, *window.ends))):
+        elif is_padded:
             if kernel.target.teams and image.layout.is_unit_stride(1):
                 margins = self._margins(image, output)
             else:
@@ -167,7 +172,10 @@ class Convolution(Op):
         if kernel.target.teams:
             TeamProduct(kernel, left, right, locate, margins).build()
             return
-        build_product(kernel, left, right, locate, 4 if self.pooled else 1)
+        if lists:
+            RoundedConvolution(kernel, left, right, locate, kernel.inputs[0], window).build()
+        else:
+            build_product(kernel, left, right, locate, 4 if self.pooled else 1)
         kernel.name = tiling.kernel_name("conv", kernel.knobs) + "+maxpool" * self.pooled
 
     def _margins(self, image: Array, output: Array) -> Margins:

@@ -23,6 +23,7 @@ _OF_BYTES = {
     8: ("avx2", "avx2.pmadd.ub.sw"),
     16: ("avx512bw", "avx512.pmaddubs.w.512"),
 }
+_ROUNDED = {8: ("avx2", "avx2.pmul.hr.sw"), 16: ("avx512bw", "avx512.pmul.hr.sw.512")}
 _SHUFFLES = {
     4: ("ssse3", "ssse3.pshuf.b.128"),
     8: ("avx2", "avx2.pshuf.b"),
@@ -110,6 +111,16 @@ def add_products(target: Target, parts: int, total: Expr, *pair: Expr) -> Expr:
 def add_halves(target: Target, total: Expr, halves: Expr) -> Expr:
     """To each word, its two signed halves."""
     return add_products(target, 2, total, halves, tir.like(total, 0x10001))
+
+
+def add_rounded_products(target: Target, total: Expr, *pair: Expr) -> Expr:
+    """To each half of a word, the nearest integer to the product of its signed halves over 2^15."""
+    lanes, (left, right) = tir.lanes_of(total), (_parts_of(words, 2) for words in pair)
+    if lanes in _ROUNDED and (native := _native(_ROUNDED, target, lanes)):
+        products = tirx.call_llvm_pure_intrin(halves_of(total).ty, native, left, right)
+    else:
+        products = tir.cast((tir.cast(left, "int32") * tir.cast(right, "int32") + (1 << 14)) >> 15, "uint16")
+    return tir.opaque(words_of(halves_of(total) + products))
 
 
 def add_byte_pairs(target: Target, total: Expr, left: Expr, right: Expr) -> Expr:

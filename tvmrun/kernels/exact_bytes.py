@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from tvmrun.kernels import math, tir
-from tvmrun.kernels.arithmetic import Matrices, Reader
+from tvmrun.kernels.arithmetic import Matrices, Reader, Sparse
 from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.dot_products import add_byte_pairs, add_halves, add_products, byte_of, halves_of, words_of
-from tvmrun.kernels.integer import Integer, SparseHalves, spare_registers
+from tvmrun.kernels.integer import Integer, spare_registers
 from tvmrun.kernels.microkernel import Loader, Panel
 from tvmrun.kernels.runs import LARGEST_SUM, Runs, Totals
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, round_up
@@ -62,8 +62,34 @@ class WideBytes(Bytes):
 
 
 @dataclass(frozen=True)
-class SparseBytes(SparseHalves, WideBytes):
-    """For a tensor whose zero point is zero."""
+class SparseBytes(Sparse, WideBytes):
+    """For a zero point of zero: only the depths where some row of the tile is not zero; see `sparse.py`.
+
+    Any two depths may then share a word. So a line of a panel holds its lower halves and then its upper
+    ones, and the kernel interleaves them, on pipes that do not multiply.
+    """
+
+    label = "sparse int16"
+
+    def fits(self, target: Target, rows: int, vectors: int) -> bool:
+        """Interleaving takes a pair of vectors, and one register more."""
+        return vectors % 2 == 0 and spare_registers(target, rows, vectors) >= 1
+
+    def speed(self, target: Target) -> float:
+        """The low tiles that skip most fall short of the dense product's peak."""
+        return min(WideBytes().speed(target), 1.4)
+
+    def row_cycles(self, vectors: float) -> float:
+        return super().row_cycles(vectors) + WideBytes.row_cycles(self, vectors)
+
+    def row_bytes(self, depth: int) -> float:
+        return 3 * depth * self.share(2, depth)
+
+    def arrange(self, panels: Matrices, lanes: int) -> Matrices:
+        """The axes are pair of vectors, vector, 128-bit lane, column and half."""
+        halves = panels.view("<i2").reshape(*panels.shape[:-1], -1, 2, lanes // 4, 4, 2)
+        lines = np.einsum("...pvlch->...hplvc", halves).reshape(*panels.shape[:-1], -1)
+        return np.asarray(lines.view(panels.dtype))
 
 
 def _limit(allowed: int, reached: NDArray[Any]) -> NDArray[Any]:

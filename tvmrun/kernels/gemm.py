@@ -140,7 +140,7 @@ class Product:
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
         self.kernel, self.left, self.right, self.locate = kernel, left, right, locate
-        self.arithmetic = methods.chosen(kernel)
+        self.arithmetic = self._chosen()
         self.group = group * self.arithmetic.group
         self.lanes = lanes_for(kernel.target, left.layout.dtype)
         self.width = kernel.knobs["vectors"] * self.lanes
@@ -152,11 +152,17 @@ class Product:
         self.units = ceil_divide(self.results, self.arithmetic.group)
         self.blocks = Blocks(kernel, batches, self.units, ceil_divide(self.columns, self.width), self.group)
         # The depth is some taps, each a run of evenly spaced elements.
-        *taps, last = left.layout.runs(left.depth) or [(1, 1)]
+        *taps, last = self._runs()
         self.run, self.stride = last
         self.taps = Layout(tuple(n for n, _ in taps), tuple(stride for _, stride in taps), left.layout.dtype)
         self.row_pitch = self.arithmetic.row_words(self.depth, self.lanes) if self.arithmetic.prepares else 0
         kernel.flops = 2 * batches * rows * self.columns * self.depth
+
+    def _chosen(self) -> Arithmetic:
+        return methods.chosen(self.kernel)
+
+    def _runs(self) -> list[tuple[Size, Size]]:
+        return self.left.layout.runs(self.left.depth) or [(1, 1)]
 
     def _number(self, unit: Size, member: Size) -> Size:
         """Of a row. A last unit that is short repeats the last of them."""

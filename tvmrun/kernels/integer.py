@@ -32,7 +32,7 @@ def spare_registers(target: Target, rows: int, vectors: int) -> int:
 
 @dataclass(frozen=True)
 class Integer(Arithmetic):
-    sums = "int32"
+    sums: ClassVar[str | None] = "int32"
 
     @property
     def parts(self) -> int:
@@ -133,9 +133,15 @@ class Int16(Scaled):
     LONGEST_ROW: ClassVar[float] = 32000.0
     LARGEST_WEIGHT: ClassVar[float] = 32000.0
 
+    def _balance(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any], NDArray[Any]]:
+        return balance(matrices)
+
+    def _column_lengths(self, balanced: Matrices) -> Matrices:
+        return np.asarray(np.linalg.norm(balanced, axis=-2, keepdims=True))
+
     def encode(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any]]:
-        balanced, factors, scales = balance(matrices)
-        length = np.linalg.norm(balanced, axis=-2, keepdims=True) * self.LONGEST_ROW
+        balanced, factors, scales = self._balance(matrices)
+        length = self._column_lengths(balanced) * self.LONGEST_ROW
         largest = np.abs(balanced).max(-2, keepdims=True)
         unit = np.maximum(np.maximum(length / self.LENGTHS, largest / self.LARGEST_WEIGHT), 2.0**-30)
         return self._lines(np.rint(balanced / unit), (scales * unit).astype("f4")), factors
@@ -210,39 +216,56 @@ class PairedInt16(Int16):
 
 
 @dataclass(frozen=True)
-class SparseHalves(Sparse, Integer):
-    """A 16-bit product's sums, from only the depths where some row of the tile is not zero; see `sparse.py`.
+class RoundedInt16(Sparse, Int16):
+    """For one row at a time, which has the most zeros to skip; see `rounded.py`.
 
-    Any two depths may then share a word. So a line of a panel holds its lower halves and then its upper
-    ones, and the kernel interleaves them, on pipes that do not multiply.
+    Each product is rounded to its upper 16 bits, so a vector holds twice the sums. They cannot overflow
+    within a piece of the depth, since it is each piece of a row or column that is scaled to a length.
     """
 
+    channels: int | None = None  # if given, a factor serves that channel in every tap
     label = "sparse int16"
+    sums = None
+    LENGTHS = Int16.LONGEST_ROW**2
+    PIECE_BYTES = 24 << 10
+    LONGEST_PIECE = 128  # the error grows with it, and is then a third of bfloat16's
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
-        """Interleaving takes a pair of vectors, and one register more."""
-        return vectors % 2 == 0 and spare_registers(target, rows, vectors) >= 1
+        return rows == 1 and vectors % 2 == 0 and vectors // 2 + 3 <= target.registers
+
+    def widths(self, target: Target, depth: int) -> tuple[int, ...]:
+        return 4, 6, 8, 12, 16
 
     def speed(self, target: Target) -> float:
-        """The low tiles that skip most fall short of the dense product's peak."""
-        return min(Int16().speed(target), 1.4)
+        return 1.4 if has_dot_products(target) else min(1.8, 2 * target.integer_share)
 
     def row_cycles(self, vectors: float) -> float:
-        return super().row_cycles(vectors) + Integer.row_cycles(self, vectors)
+        return 8 * vectors + 24
 
     def row_bytes(self, depth: int) -> float:
-        return 3 * depth * self.share(2, depth)
+        return 4 * depth * self.share(1, depth)
+
+    def _balance(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any], NDArray[Any]]:
+        balanced, factors, scales = balance(matrices)
+        by_tap = factors.reshape(-1, self.channels or factors.size)
+        shared = by_tap.max(0)
+        return balanced * (by_tap / shared).reshape(-1, 1), shared, scales
+
+    def _column_lengths(self, balanced: Matrices) -> Matrices:
+        """Of the longest piece, wherever it starts."""
+        squares = (
+            np.square(balanced).reshape(*balanced.shape[:-2], -1, self.GROUP, balanced.shape[-1]).sum(-2)
+        )
+        groups = min(self.LONGEST_PIECE // self.GROUP, squares.shape[-2])
+        pieces = np.lib.stride_tricks.sliding_window_view(squares, groups, -2)
+        return np.asarray(np.sqrt(pieces.sum(-1).max(-2, keepdims=True)))
 
     def arrange(self, panels: Matrices, lanes: int) -> Matrices:
-        """The axes are pair of vectors, vector, 128-bit lane, column and half."""
-        halves = panels.view("<i2").reshape(*panels.shape[:-1], -1, 2, lanes // 4, 4, 2)
-        lines = np.einsum("...pvlch->...hplvc", halves).reshape(*panels.shape[:-1], -1)
-        return np.asarray(lines.view(panels.dtype))
+        """A line for each depth, whose words each hold a column of two vectors. The scales stay as they are.
 
-
-@dataclass(frozen=True)
-class SparseInt16(SparseHalves, Int16):
-    def arrange(self, panels: Matrices, lanes: int) -> Matrices:
-        """But for the scales."""
-        panels[..., :-1, :] = super().arrange(panels[..., :-1, :], lanes)
+        The axes are line, pair of vectors, vector, column and half.
+        """
+        words = panels[..., :-1, :]
+        halves = words.view("<i2").reshape(*words.shape[:-1], -1, 2, lanes, 2)
+        words[...] = np.einsum("...kpvch->...hkpcv", halves).reshape(*words.shape[:-1], -1).view(words.dtype)
         return panels

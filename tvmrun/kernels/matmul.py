@@ -15,8 +15,8 @@ from tvmrun.kernels.kernel import Kernel, Op
 from tvmrun.kernels.knobs import Knobs, Space
 from tvmrun.kernels.layout import Layout
 from tvmrun.kernels.microkernel import lanes_for
+from tvmrun.kernels.products import build_product
 from tvmrun.kernels.sizes import Size, describe, estimate, is_static, product
-from tvmrun.kernels.sparse import build_product
 from tvmrun.kernels.target import Target
 from tvmrun.kernels.team_product import TeamProduct
 

@@ -11,7 +11,7 @@ from tvmrun.kernels.compact import Compact, CompactIntegers, Steps
 from tvmrun.kernels.dot_products import has_dot_products
 from tvmrun.kernels.eight_bit import Int8, ShortInt8
 from tvmrun.kernels.exact_bytes import Bytes, SafePairs, ShortSums, SparseBytes, WideBytes
-from tvmrun.kernels.integer import Int16, PairedInt16, SparseInt16
+from tvmrun.kernels.integer import Int16, PairedInt16, RoundedInt16
 from tvmrun.kernels.kernel import Kernel
 from tvmrun.kernels.pairing import Pairing
 from tvmrun.kernels.strassen import Strassen
@@ -42,7 +42,7 @@ ARITHMETICS = (
     ShortInt8(),
     Sparse(),
     *_SHORT_SUMS,
-    SparseInt16(),
+    RoundedInt16(),
     SparseBytes(),
     PairedInt16(Pairing(2, rereads=True)),  # for a single pipe that multiplies
     Strassen(),
@@ -126,7 +126,7 @@ def available(
         ALL_PAIRED_INT16: pairs and target.integer_share < 1,
         INT16: halves,
         STRASSEN: halves and may_group and is_deep and is_x86 and not has_dot_products(target),
-        SPARSE_INT16: halves and skips and is_x86,
+        SPARSE_INT16: halves and skips and "avx2" in target.features,
         eight: quarters,
     }
     return (*plain, PAIRED, *itertools.compress(offered, offered.values()))

@@ -21,31 +21,30 @@ from tvmrun.kernels.arrays import Lanes, Memory
 from tvmrun.kernels.blocks import Split, Task
 from tvmrun.kernels.dot_products import add_products, interleaved, permuted
 from tvmrun.kernels.gemm import Locate, Operand, Product
-from tvmrun.kernels.integer import rescaled
 from tvmrun.kernels.kernel import CACHE_LINE, Kernel
-from tvmrun.kernels.methods import SPARSE, SPARSE_BYTES, SPARSE_INT16
 from tvmrun.kernels.microkernel import Panel, Tile
 from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient
 
 GROUP = Sparse.GROUP
 COUNT_BYTES = 4
 PIECES_AHEAD = 2
+LARGEST_UNCUT = 32 << 10  # bytes of a panel; cutting it would cost more than the misses
 # For each byte, the positions of its set bits come first.
-_POSITIONS = np.argsort(~np.arange(256)[:, None] >> np.arange(GROUP) & 1, kind="stable").astype("uint8")
+POSITIONS = np.argsort(~np.arange(256)[:, None] >> np.arange(GROUP) & 1, kind="stable").astype("uint8")
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     number: Size
     groups: Size  # its length
     offset: Size  # in a row
     depth: Size  # at which it starts
 
 
-def _count(found: Memory) -> Memory:
-    return Memory(found.address_of(0), "int32")
+def count_of(found: Memory) -> Expr:
+    return tir.let(tir.cast(Memory(found.address_of(0), "int32")[0], "int64"))
 
 
-def _scan(
+def scan(
     rows: Sequence[Memory], groups: Size, found: Memory, note: Callable[[Size, Expr, Size], None]
 ) -> Expr:
     """Call `note(first depth, mask, count so far)` for each group; store the count, and return it."""
@@ -57,48 +56,64 @@ def _scan(
         mask = instructions.nonzero_mask(tir.cast(functools.reduce(operator.or_, bits), "int32"))
         note(first, mask, tir.let(count.value))
         count.value += tir.intrinsic("ctpop", mask)
-    _count(found)[0] = tir.cast(count.value, "int32")
+    Memory(found.address_of(0), "int32")[0] = tir.cast(count.value, "int32")
     return tir.let(count.value)
 
 
-class _SparseProduct(Product):
+class SparseProduct(Product):
     """A task first makes a list for each piece and tile, which starts with a count of the depths kept."""
 
     LONGEST_PIECE: int
+    GATHERS = False  # whether a row's taps are copied together first
     list_bytes: int
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
         assert group == self.stride == 1 and self.run % GROUP == 0
         self.line_bytes = self.arithmetic.weight_bytes * self.width
-        self.uncut = self.depth if self.arithmetic.prepares else self.run
-        longest = Sparse.PIECE_BYTES // self.line_bytes
-        longest *= 2 if self.uncut <= 2 * longest else 1  # cutting it would cost more than the misses
+        self.uncut = self.depth if self.GATHERS else self.run
+        is_short = self.uncut * self.line_bytes <= LARGEST_UNCUT
+        longest = self.uncut if is_short else self.arithmetic.PIECE_BYTES // self.line_bytes
         self.pieces = Split(self.uncut // GROUP, min(longest, self.LONGEST_PIECE) // GROUP)
         self.piece_count = self.depth // self.uncut * self.pieces.count
 
     def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
         raise NotImplementedError
 
-    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+    def _add_listed(self, tile: Tile, first: Size, piece: Piece, found: Memory, count: Size) -> None:
         """`first` is the tile's first row in the task."""
         raise NotImplementedError
 
-    def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
+    def _totals(
+        self, panel: Panel, height: int, first: Size, piece: Piece, found: Memory
+    ) -> list[list[Expr]]:
+        """Up to the end of the piece."""
+        tile = Tile(height, panel, self.arithmetic.sums, ways=1)
+        with tir.when(piece.number > 0):
+            tile.update(lambda _, row, vector: self.sums[self._sum(first + row, vector)])
+        self._add_listed(tile, first, piece, found, count_of(found))
         return tile.results()
+
+    def _finished(self, totals: list[list[Expr]], panel: Panel, piece: Piece) -> list[list[Expr]]:
+        return totals
 
     def _preparation(self) -> None:
         return None
 
     @contextmanager
-    def _each_piece(self) -> Iterator[_Piece]:
-        taps = nullcontext((0, 0)) if self.arithmetic.prepares else self._each_tap()
-        with taps as (offset, k), tir.loop(self.pieces.count) as at:
+    def _each_piece(self) -> Iterator[Piece]:
+        taps = nullcontext((0, 0)) if self.GATHERS else self._each_tap()
+        with taps as tap, self._pieces_of_run(*tap) as piece:
+            yield piece
+
+    @contextmanager
+    def _pieces_of_run(self, offset: Size = 0, k: Size = 0) -> Iterator[Piece]:
+        with tir.loop(self.pieces.count) as at:
             groups, first = self.pieces.span(at)
             number = tir.let(quotient(k, self.uncut) * self.pieces.count + at)
-            yield _Piece(number, groups, tir.let(offset + first * GROUP), tir.let(k + first * GROUP))
+            yield Piece(number, groups, tir.let(offset + first * GROUP), tir.let(k + first * GROUP))
 
-    def _list(self, piece: _Piece, turn: Size) -> Memory:
+    def _list(self, piece: Piece, turn: Size) -> Memory:
         return self.lists.at((piece.number * self.blocks.most_tiles + turn) * self.list_bytes)
 
     def _sum(self, row: Size, vector: int) -> Lanes:
@@ -113,7 +128,7 @@ class _SparseProduct(Product):
     def _add_piece(
         self,
         task: Task,
-        piece: _Piece,
+        piece: Piece,
         panel: Panel,
         vectors: list[Lanes],
         turn: Size,
@@ -121,21 +136,18 @@ class _SparseProduct(Product):
         height: int,
     ) -> None:
         first, found = tir.let(start - task.first_row), self._list(piece, turn)
-        tile = Tile(height, panel, self.arithmetic.sums, ways=1)
         is_last = self.piece_count == 1 or piece.number == self.piece_count - 1
 
         def keep() -> None:
-            for row, values in enumerate(tile.results()):
+            for row, values in enumerate(totals):
                 for vector, value in enumerate(values):
                     self.sums[self._sum(first + row, vector)] = value
 
         with tir.when(is_last):
             self._prefetch_outputs(task, vectors, start, height)
-        with tir.when(piece.number > 0):
-            tile.update(lambda _, row, vector: self.sums[self._sum(first + row, vector)])
-        self._add_listed(tile, first, piece, found, tir.let(tir.cast(_count(found)[0], "int64")))
+        totals = self._totals(panel, height, first, piece, found)
         tir.either(
-            is_last, lambda: self._store(task, vectors, start, self._results(tile, first, piece)), keep
+            is_last, lambda: self._store(task, vectors, start, self._finished(totals, panel, piece)), keep
         )
 
     def _sweep(self, task: Task, memory: Memory, vectors: list[Lanes]) -> None:
@@ -150,17 +162,17 @@ class _SparseProduct(Product):
             self.blocks.tiles.visit(task.first_tile + turn, add)
 
 
-class _OfFloats(_SparseProduct):
+class OfFloats(SparseProduct):
     """A list names the depths, and the rows are read where they lie."""
 
     LONGEST_PIECE = 256  # so that a byte holds a depth
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
-        self.positions = kernel.constant(_POSITIONS)
+        self.positions = kernel.constant(POSITIONS)
         self.list_bytes = COUNT_BYTES + self.pieces.longest * GROUP
 
-    def _tile_rows(self, first: Size, height: int, piece: _Piece) -> list[Memory]:
+    def _tile_rows(self, first: Size, height: int, piece: Piece) -> list[Memory]:
         return [Memory(self.addresses[first + row]).at(piece.offset) for row in range(height)]
 
     def _begin(self, task: Task) -> None:
@@ -178,9 +190,9 @@ class _OfFloats(_SparseProduct):
                 depths = self.positions[mask, Lanes(0, GROUP)] + tir.spread(tir.cast(depth, "uint8"), GROUP)
                 found[Lanes(COUNT_BYTES + count, GROUP)] = depths
 
-            _scan(self._tile_rows(first, height, piece), piece.groups, found, note)
+            scan(self._tile_rows(first, height, piece), piece.groups, found, note)
 
-    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+    def _add_listed(self, tile: Tile, first: Size, piece: Piece, found: Memory, count: Size) -> None:
         rows, length = self._tile_rows(first, tile.rows, piece), piece.groups * GROUP
 
         def step(entry: Size, _: int) -> None:
@@ -194,14 +206,14 @@ class _OfFloats(_SparseProduct):
         )
 
 
-class _OfHalves(_SparseProduct):
+class OfBytes(SparseProduct):
     """A list has where each depth lies in the panel, and then each row's values at those depths alone."""
 
-    LONGEST_PIECE = 1024
+    LONGEST_PIECE, GATHERS = 1024, True
 
     def __init__(self, kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int) -> None:
         super().__init__(kernel, left, right, locate, group)
-        self.orders = kernel.constant(_POSITIONS.astype("<u2") * 0x202 + 0x100)  # both bytes of each half
+        self.orders = kernel.constant(POSITIONS.astype("<u2") * 0x202 + 0x100)  # both bytes of each half
         self.part_bytes = 2 * (self.pieces.longest + 1) * GROUP
         self.list_bytes = COUNT_BYTES + (1 + self.blocks.tiles.longest) * self.part_bytes
 
@@ -230,11 +242,11 @@ class _OfHalves(_SparseProduct):
                     part[Lanes(count, GROUP)] = permuted(value, order)
                 places.value += tir.like(places.value, GROUP * self.line_bytes)
 
-            count = _scan(rows, piece.groups, found, note)
+            count = scan(rows, piece.groups, found, note)
             for part in parts:  # an odd one out is paired with zero
                 part[count] = 0
 
-    def _add_listed(self, tile: Tile, first: Size, piece: _Piece, found: Memory, count: Size) -> None:
+    def _add_listed(self, tile: Tile, first: Size, piece: Piece, found: Memory, count: Size) -> None:
         """The second line is read for each use, which saves an instruction to load it."""
         (places,), (_, *rows) = self._parts(found, 0, "uint16"), self._parts(found, tile.rows, "int32")
         add, readings = functools.partial(add_products, self.kernel.target, 2), tile.aliases(2)
@@ -254,28 +266,3 @@ class _OfHalves(_SparseProduct):
             tile.combine(add, tile.elements(rows, pair), words)
 
         tile.sweep((count + 1) >> 1, step, unroll=2)
-
-
-class _OfScaledHalves(_OfHalves):
-    """Of floats, so each row and each column has a scale."""
-
-    def _begin(self, task: Task) -> None:
-        self.row_scales = self.kernel.scratch(self.blocks.most_rows)
-        super()._begin(task)
-
-    def _make_lists(self, task: Task, turn: Size, start: Size, height: int) -> None:
-        super()._make_lists(task, turn, start, height)
-        for at in range(height):
-            self.row_scales[start - task.first_row + at] = self.prepared[
-                at * self.row_pitch + self.depth // 2
-            ]
-
-    def _results(self, tile: Tile, first: Size, piece: _Piece) -> list[list[Expr]]:
-        scales = tile.elements([self.row_scales.at(row) for row in range(tile.rows)], first)
-        return rescaled(tile.results(), scales, tile.line(quotient(self.depth - piece.depth, 2)))
-
-
-def build_product(kernel: Kernel, left: Operand, right: Operand, locate: Locate, group: int = 1) -> None:
-    """Of the kind that the kernel's knobs choose."""
-    kinds = {SPARSE: _OfFloats, SPARSE_INT16: _OfScaledHalves, SPARSE_BYTES: _OfHalves}
-    kinds.get(kernel.knobs["arithmetic"], Product)(kernel, left, right, locate, group).build()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tvmrun.kernels.blocks import LARGEST_SCRATCH
 from tvmrun.kernels.knobs import Knobs
-from tvmrun.kernels.methods import ARITHMETICS, PLAIN
+from tvmrun.kernels.methods import ARITHMETICS, PLAIN, SPARSE_INT16
 from tvmrun.kernels.microkernel import SUMS_IN_FLIGHT
 from tvmrun.kernels.target import Target
 
@@ -18,7 +18,7 @@ from tvmrun.kernels.target import Target
 # shared: whether rows that need preparing get it once, in a stage of their own, or from each task.
 CHOICES = {
     "rows": (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 14, 16),
-    "vectors": (1, 2, 3, 4, 6),
+    "vectors": (1, 2, 3, 4, 6, 8, 12, 16),
     "block": (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64),
     "panels": (1, 2, 4, 8, 16, 4096),
     "by_columns": (0, 1),
@@ -88,9 +88,13 @@ class Problem:
         method = ARITHMETICS[knobs["arithmetic"]]
         return method.prepares and not method.skips
 
+    def prepared_depth(self, knobs: Knobs) -> int:
+        """For each row. It is less than the depth where a stage prepares each pixel for all its windows."""
+        return self.left_bytes // 4 if knobs["arithmetic"] == SPARSE_INT16 else self.depth
+
     def preparing(self, knobs: Knobs, cycles: float, size: float) -> float:
         """The cost of rows that take `cycles` to prepare and then fill `size` bytes."""
-        if not knobs["shared"]:
+        if not knobs["shared"] and self.prepared_depth(knobs) == self.depth:
             return cycles * self.blocks(knobs)[1]
         return cycles + size / (CROSSING_RATE if self.threads > 1 else SHARED_CACHE_RATE)
 
@@ -131,7 +135,8 @@ class Problem:
 
     def scaling(self, knobs: Knobs) -> float:
         """Cycles that the arithmetic takes to prepare every row."""
-        return self.batches * self.rows * ARITHMETICS[knobs["arithmetic"]].row_cycles(self.depth / self.lanes)
+        vectors = self.prepared_depth(knobs) / self.lanes
+        return self.batches * self.rows * ARITHMETICS[knobs["arithmetic"]].row_cycles(vectors)
 
     def weight_bytes(self, knobs: Knobs) -> int:
         method = ARITHMETICS[knobs["arithmetic"]]
@@ -151,7 +156,7 @@ class Problem:
     def cost(self, knobs: Knobs) -> float:
         row_blocks, column_blocks = self.blocks(knobs)
         method = ARITHMETICS[knobs["arithmetic"]]
-        row_bytes = method.row_bytes(self.depth) if method.prepares else self.left_bytes
+        row_bytes = method.row_bytes(self.prepared_depth(knobs)) if method.prepares else self.left_bytes
         left, room = self.batches * self.rows * row_bytes, self.target.l2_bytes / 2
         block_bytes = left / max(self.batches * row_blocks, 1)
         panel_bytes = method.growth * method.weight_bytes * self.depth * knobs["vectors"] * self.lanes
