@@ -22,7 +22,10 @@ from tests.models import assert_close, random, reference, save_model
 from tvmrun.compiler.graph import Tensor
 from tvmrun.kernels import methods
 from tvmrun.kernels.convolution import METHOD_KNOBS, Convolution
+from tvmrun.kernels.layout import Layout, channels_last
 from tvmrun.kernels.matmul import MatMul
+from tvmrun.kernels.target import TARGETS
+from tvmrun.kernels.window import Window
 
 
 def load_sparse(rng, target, op, x_shape, weights, shape_of, number=methods.SPARSE):
@@ -137,3 +140,16 @@ def test_it_is_offered_after_a_relu_to_finite_weights(tmp_path, activation, weig
     model = tvmrun.load(tvmrun.compile(path))
     assert model.variant.layers[-1].workload.endswith("rectified") == offered
     np.testing.assert_allclose(model(x), reference(path, {"x": x})[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("filters", [5, 16, 256])
+def test_the_tuner_first_tries_each_method_whatever_the_default(filters):
+    window, weights = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), random(filters, 512, 3, 3)
+    image = Layout.dense((1, 512, 7, 7), "float32", channels_last(4))
+    inputs = [image, replace(Layout.dense(weights.shape, "float32"), data=weights)]
+    space = Convolution(window, 1, spread="often zero").space(inputs, TARGETS["x86-64-v3"], 1, 16)
+    rivals = space.rivals()
+    assert all(map(space.allows, rivals))
+    direct = {knobs["arithmetic"] for knobs in rivals if not knobs["patch_rows"]}
+    assert (direct >= {methods.SPARSE, methods.SPARSE_INT16}) == (filters > 8)  # their tiles are wider
+    assert any(knobs["patch_rows"] for knobs in rivals)

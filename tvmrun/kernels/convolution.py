@@ -205,22 +205,24 @@ def _space(workload: str, problems: Mapping[Way, Sequence[tiling.Problem]], is_f
     def of_way(way: Way, knobs: Knobs) -> Knobs:
         return {**knobs, **dict(zip(METHOD_KNOBS, way, strict=True))}
 
-    def rivals() -> list[Knobs]:
-        return [of_way(DIRECT, knobs) for knobs in tiling.rival_knobs(problems[DIRECT][0])]
-
     others = (way for way in problems if way != DIRECT)
     squarish = [
         way for way in others if (abs(way[1] - way[0] - 1) <= 1 or is_flat) and problems[way][0].tiles()
     ]
     squarish.sort(key=lambda way: problems[way][0].least_cost())
     stored, late = ([way for way in squarish if bool(way[2]) == is_late] for is_late in (False, True))
-    candidates = (
+    direct, *in_patches = (
         of_way(way, tiling.default_knobs(problems[way][0]))
         for way in [DIRECT, *stored[:LIKELY_PATCHES], *late[:LIKELY_IF_LATE]]
     )
+    best = [direct, *sorted(in_patches, key=cost)[:1]]
+
+    def rivals() -> list[Knobs]:
+        return [*best, *(of_way(DIRECT, knobs) for knobs in tiling.rival_knobs(problems[DIRECT][0]))]
+
     values = (tuple(sorted(set(column))) for column in zip(*problems, strict=True))
     choices = tiling.CHOICES | dict(zip(METHOD_KNOBS, values, strict=True))
-    return Space(workload, choices, min(candidates, key=cost), is_legal, cost, rivals)
+    return Space(workload, choices, min(best, key=cost), is_legal, cost, rivals)
 
 
 def _by_group(weights: Layout, groups: int) -> Layout:

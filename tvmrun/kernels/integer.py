@@ -234,10 +234,14 @@ class RoundedInt16(Sparse, Int16):
         return rows == 1 and vectors % 2 == 0 and vectors // 2 + 3 <= target.registers
 
     def widths(self, target: Target, depth: int) -> tuple[int, ...]:
-        return 4, 6, 8, 12, 16
+        return 2, 4, 6, 8, 12, 16
 
     def speed(self, target: Target) -> float:
         return 1.4 if has_dot_products(target) else min(1.8, 2 * target.integer_share)
+
+    def share(self, rows: float, depth: int) -> float:
+        """The deepest layers vary most, and Winograd's method is a close rival there."""
+        return max(super().share(rows, depth), 0.38)
 
     def row_cycles(self, vectors: float) -> float:
         return 8 * vectors + 24

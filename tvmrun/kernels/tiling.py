@@ -215,4 +215,5 @@ def rival_knobs(problem: Problem) -> list[Knobs]:
     """Defaults for each arithmetic whose time depends on the data, and for the others together."""
     varying = [(n,) for n in problem.arithmetics if ARITHMETICS[n].skips]
     steady = tuple(n for n in problem.arithmetics if not ARITHMETICS[n].skips)
-    return [default_knobs(replace(problem, arithmetics=some)) for some in (*varying, steady) if varying]
+    rivals = (replace(problem, arithmetics=some) for some in (*varying, steady) if varying)
+    return [default_knobs(rival) for rival in rivals if rival.tiles()]
