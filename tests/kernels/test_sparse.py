@@ -98,12 +98,12 @@ def load_rounded(target, weights):
 
 @both_targets
 @pytest.mark.parametrize(("depth", "columns"), [(32, 17), (520, 75), (2056, 130)])
-def test_in_16_bits_any_share_of_zeros_is_more_accurate_than_bfloat16(target, depth, columns):
+def test_in_16_bits_any_share_of_zeros_is_far_more_accurate_than_bfloat16(target, depth, columns):
     model = load_rounded(target, weights := random(depth, columns))
     for rows, kept in [(1, 0.5), (29, 0), (29, 0.02), (29, 0.5), (200, 1)]:
         x = random(rows, depth) * (np.random.default_rng(0).random((rows, depth)) < kept)
         exact, coarse = x.astype("f8") @ weights, np.float32(bfloat16(x)) @ np.float32(bfloat16(weights))
-        assert np.linalg.norm(model(x) - exact) <= 0.6 * np.linalg.norm(coarse - exact)
+        assert np.linalg.norm(model(x) - exact) <= 0.4 * np.linalg.norm(coarse - exact)
 
 
 @both_targets

@@ -227,8 +227,7 @@ class RoundedInt16(Sparse, Int16):
     label = "sparse int16"
     sums = None
     LENGTHS = Int16.LONGEST_ROW**2
-    PIECE_BYTES = 24 << 10
-    LONGEST_PIECE = 128  # the error grows with it, and is then a third of bfloat16's
+    LONGEST_PIECE = 64  # the error grows with it; twice this saves a fiftieth of the time
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         return rows == 1 and vectors % 2 == 0 and vectors // 2 + 3 <= target.registers

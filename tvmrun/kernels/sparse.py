@@ -28,7 +28,6 @@ from tvmrun.kernels.sizes import Expr, Size, ceil_divide, quotient
 GROUP = Sparse.GROUP
 COUNT_BYTES = 4
 PIECES_AHEAD = 2
-LARGEST_UNCUT = 32 << 10  # bytes of a panel; cutting it would cost more than the misses
 # For each byte, the positions of its set bits come first.
 POSITIONS = np.argsort(~np.arange(256)[:, None] >> np.arange(GROUP) & 1, kind="stable").astype("uint8")
 
@@ -72,8 +71,8 @@ class SparseProduct(Product):
         assert group == self.stride == 1 and self.run % GROUP == 0
         self.line_bytes = self.arithmetic.weight_bytes * self.width
         self.uncut = self.depth if self.GATHERS else self.run
-        is_short = self.uncut * self.line_bytes <= LARGEST_UNCUT
-        longest = self.uncut if is_short else self.arithmetic.PIECE_BYTES // self.line_bytes
+        longest = Sparse.PIECE_BYTES // self.line_bytes
+        longest *= 2 if self.uncut <= 2 * longest else 1  # cutting it would cost more than the misses
         self.pieces = Split(self.uncut // GROUP, min(longest, self.LONGEST_PIECE) // GROUP)
         self.piece_count = self.depth // self.uncut * self.pieces.count
 
