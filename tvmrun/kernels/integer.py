@@ -249,10 +249,11 @@ class RoundedInt16(Sparse, Int16):
         return 4 * depth * self.share(1, depth)
 
     def _balance(self, matrices: Matrices) -> tuple[Matrices, NDArray[Any], NDArray[Any]]:
+        """The scales are halved, since products lose 15 bits and their sums are read 16 bits higher."""
         balanced, factors, scales = balance(matrices)
         by_tap = factors.reshape(-1, self.channels or factors.size)
         shared = by_tap.max(0)
-        return balanced * (by_tap / shared).reshape(-1, 1), shared, scales
+        return balanced * (by_tap / shared).reshape(-1, 1), shared, scales / 2
 
     def _column_lengths(self, balanced: Matrices) -> Matrices:
         """Of the longest piece, wherever it starts."""

@@ -58,7 +58,7 @@ class RoundedProduct(SparseProduct):
     def _list_piece(self, values: Memory, groups: Size, found: Memory) -> None:
         words = Memory(found.address_of(0), "int32")
         unit, inverse = (tir.let(values[groups * GROUP + at]) for at in range(2))
-        words[1] = tir.reinterpret(unit * 0.5, "int32")  # products lose 15 bits, and are then read 16 higher
+        words[1] = tir.reinterpret(unit, "int32")
         places = tir.Local(tir.cast(Lanes(0, GROUP, step=self.line_bytes << 16).indices, "int32"))
 
         def note(depth: Size, mask: Expr, count: Size) -> None:
