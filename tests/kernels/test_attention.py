@@ -10,7 +10,9 @@ from tests.graphs import load_graph, runnable
 from tests.kernels.test_templates import any_knobs, seeded, seeds
 from tests.models import assert_close, random
 from tvmrun.compiler.frontend.operators.matmul import matmul
+from tvmrun.kernels.attention import CHOICES, CHUNK
 from tvmrun.kernels.reductions import Softmax
+from tvmrun.kernels.target import TARGETS
 
 
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
@@ -38,3 +40,8 @@ def test_attention(target, seed):
     weights = np.exp(np.float64(q) @ k.mT + bias)
     assert [layer.kernel for layer in model.variant.layers if layer.kernel != "copy"] == ["attention"]
     assert_close(model(*arrays, bias), np.float32(weights / weights.sum(-1, keepdims=True) @ v), 1e-5)
+
+
+def test_no_panel_of_keys_straddles_two_chunks():
+    widths = {vectors * target.lanes for vectors in CHOICES["vectors"] for target in TARGETS.values()}
+    assert all(CHUNK % width == 0 for width in widths)

@@ -74,6 +74,7 @@ class Arithmetic:
     weight_bytes: ClassVar[int] = 4  # of those that take a float's place
     growth: ClassVar[float] = 1  # of the number of weights, as it stores them
     group: ClassVar[int] = 1  # rows that it takes as one
+    widest: ClassVar[int] = 6  # in vectors of floats, of its tiles
     effort: ClassVar[int] = 5  # cycles that preparing takes for each vector
     PIECE_BYTES: ClassVar[int] = 1 << 62  # of a panel, that tiles share before they go on
     skips: ClassVar[bool] = False  # whether it passes over zeros, so that its time depends on the data

@@ -45,6 +45,7 @@ FEW_QUERIES = 2
 CHUNK = 384  # keys; a multiple of every panel's width
 WIDEST_VALUES = 1024
 CHOICES = tiling.CHOICES | {
+    "vectors": (1, 2, 3, 4, 6),
     "block": (1, 2, 4, 8),
     "panels": (1,),
     "by_columns": (0,),

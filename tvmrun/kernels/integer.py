@@ -226,11 +226,12 @@ class RoundedInt16(Sparse, Int16):
     channels: int | None = None  # if given, a factor serves that channel in every tap
     label = "sparse int16"
     sums = None
+    widest = 16
     LENGTHS = Int16.LONGEST_ROW**2
     LONGEST_PIECE = 64  # the error grows with it; twice this saves a fiftieth of the time
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
-        return rows == 1 and vectors % 2 == 0 and vectors // 2 + 3 <= target.registers
+        return rows == 1 and vectors % 2 == 0
 
     def widths(self, target: Target, depth: int) -> tuple[int, ...]:
         return 2, 4, 6, 8, 12, 16

@@ -16,7 +16,7 @@ class Space:
     is_legal: Callable[[Knobs], bool]
     # A rough time in cycles, which picks the default and seeds the learnt cost model.
     cost: Callable[[Knobs], float]
-    # Tuning tries these first: their time depends on the data, so no cost can rank them.
+    # Tuning tries these first. They differ in method, which the rough cost ranks least well.
     rivals: Callable[[], Sequence[Knobs]] = tuple
 
     def completed(self, knobs: Knobs) -> Knobs:

@@ -101,6 +101,7 @@ class Problem:
     def is_legal(self, knobs: Knobs) -> bool:
         return (
             knobs["arithmetic"] in self.arithmetics
+            and knobs["vectors"] <= ARITHMETICS[knobs["arithmetic"]].widest
             and ARITHMETICS[knobs["arithmetic"]].fits(self.target, knobs["rows"], knobs["vectors"])
             and knobs["rows"] % self.row_multiple == 0
             and (knobs["vectors"] - 1) * self.lanes < max(self.columns, 1)
