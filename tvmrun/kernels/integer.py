@@ -258,9 +258,8 @@ class RoundedInt16(Sparse, Int16):
 
     def _column_lengths(self, balanced: Matrices) -> Matrices:
         """Of the longest piece, wherever it starts."""
-        squares = (
-            np.square(balanced).reshape(*balanced.shape[:-2], -1, self.GROUP, balanced.shape[-1]).sum(-2)
-        )
+        *batch, _, columns = balanced.shape
+        squares = np.square(balanced).reshape(*batch, -1, self.GROUP, columns).sum(-2)
         groups = min(self.LONGEST_PIECE // self.GROUP, squares.shape[-2])
         pieces = np.lib.stride_tricks.sliding_window_view(squares, groups, -2)
         return np.asarray(np.sqrt(pieces.sum(-1).max(-2, keepdims=True)))

@@ -75,10 +75,8 @@ class RoundedProduct(SparseProduct):
         self, panel: Panel, height: int, first: Size, piece: Piece, found: Memory
     ) -> list[list[Expr]]:
         tile = Tile(1, panel._replace(vectors=(panel.vectors + 1) // 2), "int32", ways=1)
-        halves, add = (
-            Memory(found.address_of(4 * HEADING), "uint16"),
-            functools.partial(add_rounded_products, panel.target),
-        )
+        halves = Memory(found.address_of(4 * HEADING), "uint16")
+        add = functools.partial(add_rounded_products, panel.target)
 
         def step(entry: Size, _: int) -> None:
             value = tir.let(words_of(tir.spread(halves[2 * entry], 2 * self.lanes)))
@@ -90,11 +88,8 @@ class RoundedProduct(SparseProduct):
         widened = [tir.cast(half, "float32") for words in sums for half in (words << 16, words & -0x10000)]
         if self.piece_count == 1:
             return [[total * unit for total in widened[: panel.vectors]]]
-        before = Memory(
-            tir.select(
-                piece.number > 0, self.sums.address_of(first * self.width), self.zeros.memory.address_of(0)
-            )
-        )
+        kept, nothing = self.sums.address_of(first * self.width), self.zeros.memory.address_of(0)
+        before = Memory(tir.select(piece.number > 0, kept, nothing))
         return [[math.multiply_add(widened[v], unit, before[self._sum(0, v)]) for v in range(panel.vectors)]]
 
     def _finished(self, totals: list[list[Expr]], panel: Panel, piece: Piece) -> list[list[Expr]]:
@@ -110,7 +105,6 @@ class RoundedConvolution(RoundedProduct):
     ) -> None:
         self.image, self.window, self.channels = image, window, image.shape[1]
         super().__init__(kernel, left, right, locate)
-        self.pixel_bytes = self.pieces.count * self.list_bytes
 
     def _chosen(self) -> Arithmetic:
         return RoundedInt16(self.channels)
@@ -121,7 +115,7 @@ class RoundedConvolution(RoundedProduct):
     def build(self) -> None:
         batch, _, *sides = self.left.array.shape
         pixels = product([batch, *sides])
-        self.listed = self.kernel.workspace([pixels * self.pixel_bytes], "uint8")
+        self.listed = self.kernel.workspace([pixels, self.pieces.count, self.list_bytes], "uint8")
         chunks = Split(pixels, max(PREPARED_WORDS_PER_TASK // self.channels, 1))
         with self.kernel.stage(chunks.count, quotient(pixels * self.channels, 2)) as task:
             prepared = self.kernel.scratch(self.pieces.count * self.pitch)
@@ -133,7 +127,7 @@ class RoundedConvolution(RoundedProduct):
         position = [tir.let(at - begin) for at, begin in zip(index[1:], self.window.begins, strict=True)]
 
         def list_of(piece: Piece) -> Memory:
-            return self.listed.memory.at(pixel * self.pixel_bytes + piece.number * self.list_bytes)
+            return self.listed.at([pixel, piece.number, 0])
 
         def leave_empty() -> None:
             with self._pieces_of_run() as piece:
@@ -150,10 +144,8 @@ class RoundedConvolution(RoundedProduct):
         self.corners = self.kernel.scratch(self.blocks.most_rows, "int64")
         with tir.loop(task.row_count) as row:
             offset = self.left.layout.flat_offset(self.left.outer, task.first_row + row)
-            self.corners[row] = as_expr(quotient(offset, self.channels) * self.pixel_bytes)
+            self.corners[row] = as_expr(quotient(offset, self.channels))
 
     def _list(self, piece: Piece, turn: Size) -> Memory:
-        tap = quotient(piece.offset, self.channels) * self.pixel_bytes
-        return self.listed.memory.at(
-            self.corners[turn] + tap + piece.number % self.pieces.count * self.list_bytes
-        )
+        pixel = self.corners[turn] + quotient(piece.offset, self.channels)
+        return self.listed.at([pixel, piece.number % self.pieces.count, 0])
