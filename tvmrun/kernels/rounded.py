@@ -13,7 +13,7 @@ from tvm import tirx
 from tvmrun.kernels import math, tir
 from tvmrun.kernels.arithmetic import Arithmetic, reader
 from tvmrun.kernels.arrays import Array, Lanes, Memory, all_within
-from tvmrun.kernels.blocks import PREPARED_WORDS_PER_TASK, Split, Task
+from tvmrun.kernels.blocks import Preparation, Task, prepare_all
 from tvmrun.kernels.dot_products import add_rounded_products, halves_of, words_of
 from tvmrun.kernels.gemm import Locate, Operand
 from tvmrun.kernels.integer import RoundedInt16
@@ -114,20 +114,21 @@ class RoundedConvolution(RoundedProduct):
 
     def build(self) -> None:
         batch, _, *sides = self.left.array.shape
-        pixels = product([batch, *sides])
-        self.listed = self.kernel.workspace([pixels, self.pieces.count, self.list_bytes], "uint8")
-        chunks = Split(pixels, max(PREPARED_WORDS_PER_TASK // self.channels, 1))
-        with self.kernel.stage(chunks.count, quotient(pixels * self.channels, 2)) as task:
+        words = self.pieces.count * self.list_bytes // 4
+
+        def write(_: Size, first: Size, count: Size, lists: Memory) -> None:
             prepared = self.kernel.scratch(self.pieces.count * self.pitch)
-            with tir.loop(*chunks.span(task)) as pixel:
-                self._list_pixel(pixel, unravel(pixel, [batch, *sides]), prepared)
+            with tir.loop(count) as at:
+                self._list_pixel(unravel(first + at, [batch, *sides]), prepared, lists.at(at * words))
+
+        self.listed = prepare_all(self.kernel, Preparation(write, words), 1, product([batch, *sides]))
         super().build()
 
-    def _list_pixel(self, pixel: Size, index: list[Size], prepared: Memory) -> None:
+    def _list_pixel(self, index: list[Size], prepared: Memory, lists: Memory) -> None:
         position = [tir.let(at - begin) for at, begin in zip(index[1:], self.window.begins, strict=True)]
 
         def list_of(piece: Piece) -> Memory:
-            return self.listed.at([pixel, piece.number, 0])
+            return self._list_among(lists, piece.number)
 
         def leave_empty() -> None:
             with self._pieces_of_run() as piece:
@@ -148,4 +149,7 @@ class RoundedConvolution(RoundedProduct):
 
     def _list(self, piece: Piece, turn: Size) -> Memory:
         pixel = self.corners[turn] + quotient(piece.offset, self.channels)
-        return self.listed.at([pixel, piece.number % self.pieces.count, 0])
+        return self._list_among(self.listed.at([0, pixel, 0]), piece.number % self.pieces.count)
+
+    def _list_among(self, lists: Memory, number: Size) -> Memory:
+        return Memory(lists.address_of(0) + number * self.list_bytes, "uint8")
