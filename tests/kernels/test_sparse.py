@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 
 import tvmrun
 from tests.graphs import load_graph, runnable
+from tests.kernels.test_arithmetic import target_for
 from tests.kernels.test_templates import (
     any_image,
     any_knobs,
@@ -93,10 +94,10 @@ def test_any_share_of_zeros_gives_the_exact_sums_and_no_nan_is_lost(target, dept
 def load_rounded(target, weights):
     (depth, columns), op = weights.shape, MatMul("often zero")
     rng, number = randomness.Random(depth), methods.SPARSE_INT16
-    return load_sparse(rng, runnable(target), op, ("n", depth), weights, lambda x: [x[0], columns], number)
+    return load_sparse(rng, target_for(target), op, ("n", depth), weights, lambda x: [x[0], columns], number)
 
 
-@both_targets
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "x86-64-v4+vnni"])
 @pytest.mark.parametrize(("depth", "columns"), [(32, 17), (520, 75), (2056, 130)])
 def test_in_16_bits_any_share_of_zeros_is_far_more_accurate_than_bfloat16(target, depth, columns):
     model = load_rounded(target, weights := random(depth, columns))
