@@ -12,6 +12,7 @@ import pytest
 
 import tvmrun
 from tests.deploy import media
+from tests.interrupts import at_each_place, within_a_minute
 from tests.models import assert_close, reference
 from tvmrun.config import Config
 from tvmrun.config.video import Video
@@ -102,6 +103,20 @@ def test_reading_waits_for_a_slow_consumer_and_stops_when_it_leaves(model, video
     del frames
     assert len(seen) <= 10
     assert not lanes()
+
+
+@pytest.mark.parametrize("action", ["__next__", "report"])
+def test_a_stream_goes_on_and_closes_after_ctrl_c_anywhere(model, video, action):
+    def interrupt_streams():
+        streams = [means(model, video)]
+        for _ in at_each_place(lambda: getattr(streams[-1], action)()):
+            *_, last = streams[-1]
+            assert last.frame == streams[-1].report().frames - 1
+            assert not lanes()
+            streams.append(means(model, video))
+        streams[-1].close()
+
+    within_a_minute(interrupt_streams)
 
 
 def test_an_error_in_a_users_function_follows_the_frames_before_it(model, video):

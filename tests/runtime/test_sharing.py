@@ -170,43 +170,22 @@ def test_a_thread_may_keep_calling_after_the_main_thread_has_returned(pooled_art
     assert run_script(script, pooled_artifact, TVM_EXCLUDE_WORKER0=exclude_worker0)
 
 
-@pytest.mark.parametrize("exclude_worker0", ["1", "0"])
-def test_a_model_works_and_closes_after_ctrl_c(pooled_artifact, exclude_worker0):
-    script = """
-        import signal, numpy, tvmrun
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        image, right = numpy.ones((1, 3, 64, 64), "float32"), []
-        with tvmrun.load(sys.argv[1], threads=2) as model:
-            expected = model(image)
-            for delay in range(1, 50):
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, delay * 5e-5)
-                    while True:
-                        model(image + 1)
-                except KeyboardInterrupt:
-                    right.append(numpy.allclose(model(image), expected, atol=1e-5))
-        report(right)
-    """
-    assert run_script(script, pooled_artifact, TVM_EXCLUDE_WORKER0=exclude_worker0) == [True] * 49
-
-
 def test_a_crowd_is_admitted_in_order_and_a_few_at_a_time():
     crowd, admitted, leave = Crowd(2), [], [threading.Event() for _ in range(5)]
 
     def visit(number):
-        with crowd.turn():
-            admitted.append(number)
-            leave[number].wait(60)
+        admitted.append(number)
+        leave[number].wait(60)
 
     with ThreadPoolExecutor(5) as callers:
         for number in range(5):
-            callers.submit(visit, number)
+            callers.submit(crowd.take_turn, visit, number)
             assert eventually(lambda n=number + 1: (len(crowd.members), len(admitted)) == (n, min(n, 2)))
         for count, leaver in enumerate([1, 2, 0], start=3):
             leave[leaver].set()
             assert eventually(lambda n=count: admitted == list(range(n)))
         leave[3].set(), leave[4].set()
-    assert crowd.members == []
+    assert crowd.members == {}
 
 
 def test_a_twin_with_other_settings_needs_neither_the_file_nor_the_original(

@@ -1,33 +1,48 @@
-"""Taking turns, for callers that find a model busy."""
+"""Taking turns at a model."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from queue import SimpleQueue
+from threading import get_ident
 
 
 class Crowd:
-    """A semaphore that admits in order of arrival. Python's own lets a caller in a loop jump the queue."""
+    """A semaphore that admits in order of arrival, and that Ctrl-C cannot leave held.
+
+    Python's own lets a caller in a loop jump the queue. And a signal's exception can come between `with` and
+    its body (in Python 3.14 even for a plain lock), so each change here is one operation on a dict.
+    """
 
     def __init__(self, places: int) -> None:
         self.places = places
-        self.members: list[threading.Lock] = []  # those admitted, then those waiting
-        self._guard = threading.Lock()
+        # By thread, those admitted and then those waiting, each with the bell that wakes it.
+        self.members: dict[int, SimpleQueue[None]] = {}
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        members, admission = self.members, threading.Lock()
-        admission.acquire()
+    def has_caller(self) -> bool:
+        """True in a signal handler that has cut into a turn, where asking for another would never end."""
+        return get_ident() in self.members
+
+    def take_turn[Result, *Arguments](
+        self, work: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        members, thread = self.members, get_ident()
+        bell: SimpleQueue[None] = SimpleQueue()
         try:
-            with self._guard:
-                members.append(admission)
-                must_wait = len(members) > self.places
-            if must_wait:
-                admission.acquire()
-            yield
+            members[thread] = bell
+            while len(members) > self.places and bell not in self._admitted():
+                bell.get()
+            return work(*arguments)
         finally:
-            with self._guard:
-                was_admitted = admission in members[: self.places]
-                if admission in members:  # unless an interrupt came first
-                    members.remove(admission)
-                if was_admitted and len(members) >= self.places:
-                    members[self.places - 1].release()
+            try:
+                self._leave(thread)
+            except BaseException:  # a signal's, at any point; leaving twice does no harm
+                self._leave(thread)
+                raise
+
+    def _admitted(self) -> list[SimpleQueue[None]]:
+        return list(self.members.values())[: self.places]
+
+    def _leave(self, thread: int) -> None:
+        self.members.pop(thread, None)
+        if self.members:
+            for bell in self._admitted():
+                bell.put(None)

@@ -1,7 +1,6 @@
 """A loaded artifact."""
 
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -55,7 +54,7 @@ class Model:
         _models.add(self)
 
     def _forget_threads(self) -> None:
-        self._lead_lock = threading.Lock()
+        self._leaders = Crowd(1)
         self._lead: Frame | None = None
         self._pool: Pool | None = None
         self._worker0: WorkerZero | None = None
@@ -81,11 +80,14 @@ class Model:
         """The named outputs, or all of them. The arrays are the caller's."""
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise InputError(f"give the inputs as a dict with the keys {self._input_names}")
-        if self._crowd.members or self._lead_lock.locked():
-            results = self._run_in_crowd(input_feed)
-        else:
-            with self._lead_lock:
-                results = self._run_lead(input_feed)
+        try:
+            if self._crowd.members or self._leaders.members:
+                results = self._run_when_busy(input_feed)
+            else:
+                results = self._leaders.take_turn(self._run_lead, input_feed)
+        finally:
+            if self._library is None:  # a signal handler that closed the model could not wait for this call
+                self.close()
         if not output_names:
             return results
         try:
@@ -105,14 +107,9 @@ class Model:
     def profile(self, input_feed: Feed) -> list[Span]:
         """Run once, and say when each layer ran."""
         trace = Block(8 * abi.SPAN_WORDS * MOST_SPANS, huge_pages=False)
-        with self._lead_lock:
-            words = (self._lead or self._start()).words
-            words[abi.TRACE], words[abi.TRACE_ROOM], words[abi.TRACE_USED] = trace.address, MOST_SPANS, 0
-            try:
-                self._run_lead(input_feed)
-            finally:
-                words[abi.TRACE_ROOM] = 0
-            used = words[abi.TRACE_USED]
+        if self._leaders.has_caller():
+            raise Error("a model cannot be profiled from inside one of its own calls")
+        used = self._leaders.take_turn(self._run_traced, input_feed, trace)
         spans: list[Span] = []
         for at in range(0, used * abi.SPAN_WORDS, abi.SPAN_WORDS):
             layer, start, end = trace.words[at : at + abi.SPAN_WORDS]
@@ -161,38 +158,53 @@ class Model:
             if pool:
                 pool.end_call()
 
-    def _run_in_crowd(self, feed: Feed) -> list[NDArray[Any]]:
+    def _run_traced(self, feed: Feed, trace: Block) -> int:
+        """The number of spans that were written."""
+        words = (self._lead or self._start()).words
+        try:
+            words[abi.TRACE], words[abi.TRACE_ROOM], words[abi.TRACE_USED] = trace.address, MOST_SPANS, 0
+            self._run_lead(feed)
+        finally:
+            words[abi.TRACE_ROOM] = 0
+        return words[abi.TRACE_USED]
+
+    def _run_when_busy(self, feed: Feed) -> list[NDArray[Any]]:
+        if self._crowd.has_caller() or self._leaders.has_caller():
+            return self._run_spare(feed)
         if self._lead is None:
-            with self._lead_lock:
-                if self._lead is None:
-                    self._start()
-        crowd, spares = self._crowd, self._spares
-        with crowd.turn():
-            full = len(crowd.members) >= crowd.places
-            if crowd.places == 1 or not (full or self._lead_lock.locked()):
-                with self._lead_lock:
-                    return self._run_lead(feed)
-            if full:
-                with self._lead_lock:  # the last place is the lead's until its call ends
-                    pass
-            library = self._open_library()
-            try:
-                frame = spares.pop()
-            except IndexError:
-                frame = new_frame(library, self.manifest, self.variant)
-            try:
-                return frame.run(feed)
-            finally:
-                spares.append(frame)
+            self._leaders.take_turn(lambda: self._lead or self._start())
+        return self._crowd.take_turn(self._run_in_crowd, feed)
+
+    def _run_in_crowd(self, feed: Feed) -> list[NDArray[Any]]:
+        full = len(self._crowd.members) >= self._crowd.places
+        if self._crowd.places == 1 or not (full or self._leaders.members):
+            return self._leaders.take_turn(self._run_lead, feed)
+        if full:  # the last place is the lead's until its call ends
+            self._leaders.take_turn(lambda: None)
+        return self._run_spare(feed)
+
+    def _run_spare(self, feed: Feed) -> list[NDArray[Any]]:
+        library, spares = self._open_library(), self._spares
+        try:
+            frame = spares.pop()
+        except IndexError:
+            frame = new_frame(library, self.manifest, self.variant)
+        try:
+            return frame.run(feed)
+        finally:
+            spares.append(frame)
+
+    def _stop(self) -> None:
+        for stop in self._stoppers:
+            stop()
+        self._lead = self._pool = self._worker0 = None
+        self._spares = []
 
     def close(self) -> None:
         """Stop the threads and free the memory. Calls that are under way finish."""
-        self._library = self._lead = None  # before the lock, which a caller in a loop would seldom let go
-        with self._lead_lock:
-            for stop in self._stoppers:
-                stop()
-            self._lead = self._pool = self._worker0 = None
-            self._spares = []
+        self._library = self._lead = None  # first, so that callers who are still waiting are refused
+        if not self._leaders.has_caller():
+            self._leaders.take_turn(self._stop)
 
     def __enter__(self) -> Self:
         return self

@@ -58,8 +58,8 @@ class WorkerZero:
 
     def call[Result](self, work: Callable[[], Result]) -> Result:
         reply: SimpleQueue[tuple[Result, BaseException | None]] = SimpleQueue()
-        self._jobs.put((work, reply))
         try:
+            self._jobs.put((work, reply))
             result, error = reply.get()
         except BaseException:
             # Interrupted. The work still uses the caller's memory, so wait for a job queued behind it.

@@ -1,7 +1,6 @@
 """The pipeline from Python."""
 
 import queue
-import threading
 import weakref
 from typing import Self
 
@@ -24,25 +23,28 @@ class _Handover:
 
     def __init__(self, size: int) -> None:
         self._items: queue.SimpleQueue[Result | None] = queue.SimpleQueue()
-        self._room = threading.Semaphore(size)
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can leave a Semaphore locked
+        for _ in range(size):
+            self._room.put(None)
         self._abandoned = False
 
     def put(self, result: Result) -> None:
         if not self._abandoned:
-            self._room.acquire()
+            self._room.get()
             self._items.put(result)
 
     def end(self) -> None:
         self._items.put(None)
 
     def get(self) -> Result | None:
-        result = self._items.get()
-        self._room.release()
-        return result
+        try:
+            return self._items.get()
+        finally:
+            self._room.put(None)
 
     def abandon(self) -> None:
         self._abandoned = True
-        self._room.release()
+        self._room.put(None)
         self.end()
 
 

@@ -118,10 +118,16 @@ class Pipeline:
 
     def report(self) -> Report:
         source = self.source
-        with self._changed:
+        try:  # on the user's thread, where Ctrl-C could come between `with` and its body, and stop the lanes
+            self._changed.acquire()
             frames, seconds, plan = self.frames, self._last_at - self._started_at, self._planner.plan
             stages = {stage: times.summary() for stage, times in self._times.items() if times.count}
             totals = {stage: times.total for stage, times in self._times.items()}
+        finally:
+            try:  # noqa: SIM105
+                self._changed.release()
+            except RuntimeError:  # it came before the lock was ours
+                pass
         in_turn = {"output", "decode"} if source.decodes_in_turn else {"output"}
         kept_up = source.live and frames >= KEPT_UP * (frames + source.dropped)
         bottleneck = "source" if kept_up else find_bottleneck(totals, in_turn, seconds)
