@@ -205,12 +205,11 @@ def test_products_of_bytes_are_exact(target, seed):
 def bytes_at_the_limit(weights, runs, centre, values):
     """Rows that follow the weights of one run and column, in sizes on either side of what 16 bits hold."""
     depth, columns = weights.shape
-    rows = np.full((1500, depth), centre, "f8")
-    for row, size in zip(rows, np.geomspace(0.05, 8, len(rows)), strict=True):
-        start, step = values.integers(depth // 4), values.choice([runs, depth])
-        run = (np.arange(depth) // 4 - start) % step == 0
-        row += run * weights[:, values.integers(columns)] * size * values.choice([-1, 1])
-    return np.uint8(rows.clip(0, 255))
+    rows = 1500
+    start, step = values.integers(depth // 4, size=(rows, 1)), values.choice([runs, depth], (rows, 1))
+    run = (np.arange(depth) // 4 - start).astype("i2") % step.astype("i2") == 0
+    size = np.geomspace(0.05, 8, rows)[:, None] * values.choice([-1, 1], (rows, 1))
+    return np.uint8((centre + run * weights.T[values.integers(columns, size=rows)] * size).clip(0, 255))
 
 
 def load_byte_product(monkeypatch, weights, target, number):
@@ -239,7 +238,7 @@ def test_short_sums_are_exact_on_either_side_of_their_limit(monkeypatch, target,
         extremes,
         level,
     ):
-        np.testing.assert_array_equal(model(x), x @ weights)
+        np.testing.assert_array_equal(model(x), x @ weights.astype("f8"))  # exact, and quicker than integers
 
 
 @pytest.mark.parametrize("number", [n for n in methods.SHORT_SUMS if methods.ARITHMETICS[n].centred])
