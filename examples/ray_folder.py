@@ -45,7 +45,7 @@ class Predictor:
 
 @contextmanager
 def connected_ray(address, cpus):
-    """Join the cluster at `address`, or else start one that stays on loopback and reports to nobody."""
+    """Join the cluster at `address`, or start one on loopback that reports to nobody and leaves no file."""
     with tempfile.TemporaryDirectory() as home:
         if address is None:
             # Even with usage statistics off, Ray asks the clouds' metadata services where it is running,
@@ -53,6 +53,8 @@ def connected_ray(address, cpus):
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             # The last variable, despite its name, keeps Ray to loopback on Linux too. It is read on import.
             os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+            # Under `uv run`, Ray would copy the current folder and install all its packages again.
+            os.environ.update(RAY_TMPDIR=home, RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
         import ray
 
         local = {} if address else {"num_cpus": cpus, "include_dashboard": False}

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -65,8 +66,11 @@ def test_ray_runs_a_folder_with_each_actor_on_its_share(folder, tmp_path, monkey
     (tmp_path / "torn.jpg").write_bytes(b"no picture")
     monkeypatch.setenv("TVM_NUM_THREADS", "8")  # the share must win over what the node says
     command = [sys.executable, ROOT / "examples/ray_folder.py", folder / "classifier.tvmrun", tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # tmp_path is too long for Ray's sockets
+        monkeypatch.setenv("TMPDIR", scratch)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        assert result.returncode == 0, result.stderr
+        assert not list(Path(scratch).iterdir())
     assert "7 images; threads in each actor: 1" in result.stderr
     *lines, torn = map(json.loads, result.stdout.splitlines())
     assert torn == {"path": str(tmp_path / "torn.jpg"), "error": "not a readable image"}
