@@ -175,6 +175,8 @@ class Problem:
         scatter = 1 + 0.002 * min(knobs["block"], self.row_tiles(knobs)) * (self.depth < 256)
         cycles = self.arithmetic(knobs) * scatter + self.preparing(knobs, self.scaling(knobs), left)
         cycles += method.widens * self._widening(row_blocks)
+        # Skipping fetches each piece of a panel whole for every task, which its few products do not hide.
+        cycles += method.skips * (row_blocks - 1) * self.weight_bytes(knobs) / OWN_CACHE_RATE
         # Threads that split the columns read the rows that the others wrote.
         if self.threads > 1 and (knobs["by_columns"] or row_blocks < self.threads) and not knobs["shared"]:
             cycles += self.batches * self.rows * self.left_bytes / (4 * CROSSING_RATE)
